@@ -31,6 +31,11 @@ impl Call {
         self.launches().iter().map(|launch| &launch.kernel)
     }
 
+    /// The one that it launches if it is never tuned.
+    pub fn first_kernel(&self) -> Option<&Kernel> {
+        self.kernels().next()
+    }
+
     /// Equal for calls that do the same work at any addresses.
     pub fn shape(&self) -> String {
         if let Call::Blas(product) = self {

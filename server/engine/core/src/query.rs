@@ -101,7 +101,11 @@ impl Events {
             return Err(format!("does not have every field for each of its {len} events"));
         }
         let mut bounded = ids.iter().zip(input.id_bounds.iter().cycle());
-        if let Some((id, bound)) = bounded.find(|&(&id, &bound)| id as usize >= bound) {
+        // This much is vectorised, and is all that a history of SIDs needs.
+        let highest = ids.iter().copied().fold(0, u32::max) as usize;
+        if input.id_bounds.iter().any(|&bound| highest >= bound)
+            && let Some((id, bound)) = bounded.find(|&(&id, &bound)| id as usize >= bound)
+        {
             return Err(format!("has the ID {id}, but IDs there are below {bound}"));
         }
         if !dense.iter().all(|x| x.is_finite()) {

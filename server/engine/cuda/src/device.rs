@@ -19,7 +19,7 @@ use crate::{
     model::Staged,
     schedule::Needs,
     upload::{Content, room, upload},
-    workspace::{Catalog, LastBatch, Workspace},
+    workspace::{Catalog, LastBatch, Warming, Workspace},
 };
 
 /// Left free for graphs, kernels and libraries.
@@ -86,14 +86,18 @@ impl Cuda {
             known.as_ref().map_or(needs.arena, |_| 0) + masks.as_ref().map_or(room.bytes(), |_| 0);
         self.check_room(&stream, artifacts, missing.iter().map(|(constant, _)| *constant), arena)?;
 
-        let compiled = self.gpu.load(&needs.kernels, &cubins(&artifacts.engines))?;
+        let (warming, kernels) = match known {
+            Some(_) => (Warming::Done, &needs.first_kernels),
+            None if self.last_batch.is_recent() => (Warming::Untimed, &needs.first_kernels),
+            None => (Warming::Timed, &needs.kernels),
+        };
+        let compiled = self.gpu.load(kernels, &cubins(&artifacts.engines))?;
         let (loaded, uploads) = (started.elapsed(), missing.len());
         for (constant, content) in missing {
             let buffer = Arc::new(upload(&stream, constant, artifacts)?);
             self.shared.lock().constants.insert(content, Arc::downgrade(&buffer));
             constants.insert(constant.clone(), buffer);
         }
-        let is_new = known.is_none();
         let workspace = known.map_or_else(
             || {
                 Workspace::new(&self.gpu, &stream, needs.clone(), self.last_batch.clone())
@@ -118,7 +122,7 @@ impl Cuda {
             compiled,
             graphs: Mutex::default(),
         };
-        staged.capture(&self.gpu, is_new)?;
+        staged.capture(&self.gpu, warming)?;
         self.shared.lock().workspaces.insert(purpose, Arc::downgrade(&workspace));
         let (upload, capture) = (uploaded - loaded, started.elapsed() - uploaded);
         tracing::info!(compiled, uploads, kernels = ?loaded, ?upload, ?capture, "staged on the card");

@@ -1,7 +1,7 @@
 //! A staged version, and how it runs a batch.
 #![allow(unsafe_code, reason = "calls run on raw device addresses")]
 
-use std::{collections::HashMap, sync::Arc, time::Instant};
+use std::{collections::HashMap, sync::Arc};
 
 use parking_lot::Mutex;
 use recogem_contract::Plan;
@@ -14,7 +14,7 @@ use crate::{
     lower::{Lowered, Site},
     pack::Batch,
     schedule::Schedule,
-    workspace::{Catalog, Workspace},
+    workspace::{Catalog, Warming, Workspace},
 };
 
 pub struct Staged {
@@ -38,12 +38,14 @@ struct Route<'a> {
 }
 
 impl Staged {
-    /// Captures the graphs. In a workspace that `is_new`, it first warms every shape.
-    pub fn capture(&self, gpu: &Arc<Gpu>, is_new: bool) -> Result<(), kernels::Error> {
+    /// Warms the workspace, and captures the graphs.
+    pub fn capture(&self, gpu: &Arc<Gpu>, warming: Warming) -> Result<(), kernels::Error> {
         let schedules = self.at_site(Schedule::of_each_flow);
-        if is_new {
+        if warming != Warming::Done {
             // SAFETY: `self` holds the arena and the constants, and is the first to.
-            unsafe { self.workspace.warm(&self.plan.contract, &self.catalog, &schedules) }?;
+            unsafe {
+                self.workspace.warm(&self.plan.contract, &self.catalog, &schedules, warming)
+            }?;
         }
         // Not the staging stream: a model dropped meanwhile frees its memory on that one.
         let stream = gpu.stream(false)?;
@@ -104,7 +106,7 @@ impl Model for Staged {
     fn run(&self, flow: usize, queries: &[&Query]) -> Result<Vec<Ranking>, Error> {
         let route = self.route(flow, queries)?;
         let rankings = self.exchange(route, |stream| self.replay(stream, route));
-        *self.workspace.last_batch.lock() = Some(Instant::now());
+        self.workspace.last_batch.note();
         rankings.map_err(failure)
     }
 

@@ -7,7 +7,7 @@ use recogem_engine::{Error, Size};
 
 use crate::{
     constant::Constant,
-    kernels::{Kernel, Ptr, Target},
+    kernels::{Call, Kernel, Ptr, Target},
     layout::Layout,
     lower::{Lowered, Site, check},
     upload::possible_calls,
@@ -33,6 +33,8 @@ impl Schedule {
 pub struct Needs {
     pub layout: Layout,
     pub kernels: BTreeSet<Kernel>,
+    /// Those that are launched if no call is tuned.
+    pub first_kernels: BTreeSet<Kernel>,
     pub constants: HashSet<Constant>,
     pub arena: usize,
 }
@@ -66,6 +68,7 @@ impl Needs {
             .collect();
         let calls = parts().flat_map(|part| &part.calls).chain(&uploads);
         Ok(Self {
+            first_kernels: calls.clone().filter_map(Call::first_kernel).cloned().collect(),
             kernels: calls.flat_map(|call| call.kernels()).cloned().collect(),
             arena: layout.end + parts().map(|part| part.bytes).max().unwrap_or(0),
             layout,

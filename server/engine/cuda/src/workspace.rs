@@ -30,7 +30,30 @@ const IDLE: Duration = Duration::from_millis(100);
 const WARMING_SHARE: f32 = 0.04;
 
 /// When the card last ran a batch, of any contract.
-pub type LastBatch = Arc<Mutex<Option<Instant>>>;
+#[derive(Clone, Default)]
+pub struct LastBatch(Arc<Mutex<Option<Instant>>>);
+
+impl LastBatch {
+    pub fn note(&self) {
+        *self.0.lock() = Some(Instant::now());
+    }
+
+    pub fn is_recent(&self) -> bool {
+        self.0.lock().is_some_and(|at| at.elapsed() < IDLE)
+    }
+}
+
+/// How a version's workspace is readied.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Warming {
+    /// Another version has done that.
+    Done,
+    /// Each shape runs once. On a card that serves, timings would be those of its other work, and
+    /// the rival kernels would take longer to compile than they could save.
+    Untimed,
+    /// The ways to do each call are timed too.
+    Timed,
+}
 
 /// A contract's versions take turns in it.
 pub struct Workspace {
@@ -107,9 +130,8 @@ impl Workspace {
         Ok(survivors.map(|survivors| unpack(levels, survivors)).collect())
     }
 
-    /// Times the ways to do each call, then runs the largest buckets whole and every other shape
-    /// once, on requests as long as fit. While other versions serve, it leaves them nearly all
-    /// of the card.
+    /// Runs the largest buckets whole and every other shape once, on requests as long as fit. While
+    /// other versions serve, it leaves them nearly all of the card.
     ///
     /// # Safety
     /// The schedules are the contract's, lowered at this arena and at constants that are alive. No
@@ -119,9 +141,10 @@ impl Workspace {
         contract: &Contract,
         catalog: &Catalog,
         schedules: &[Schedule],
+        warming: Warming,
     ) -> Result<(), Error> {
         let rest = |ms: f32| {
-            if self.last_batch.lock().is_some_and(|at| at.elapsed() < IDLE) {
+            if self.last_batch.is_recent() {
                 thread::sleep(Duration::from_secs_f32(ms / 1e3 / WARMING_SHARE));
             }
         };
@@ -132,7 +155,10 @@ impl Workspace {
                 if new || selects || whole {
                     // SAFETY: the caller's promise; see `Lowered::nodes` for the calls left out.
                     let try_out = |i: usize| unsafe {
-                        stream.tune(&calls[i], &rest)?;
+                        // cuBLASLt's first candidate is too often slow to go without.
+                        if warming == Warming::Timed || matches!(calls[i], Call::Blas(_)) {
+                            stream.tune(&calls[i], &rest)?;
+                        }
                         stream.time(1, |_| stream.enqueue(&calls[i..=i])).map(|ms| rest(ms[0]))
                     };
                     (0..calls.len()).try_for_each(try_out)?;
