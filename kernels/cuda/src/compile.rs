@@ -15,25 +15,29 @@ macro_rules! headers {
     ($($name:literal),*) => { [$(($name, include_str!(concat!("include/", $name)))),*] };
 }
 
-const HEADERS: [(&str, &str); 18] = headers![
+const HEADERS: [(&str, &str); 22] = headers![
     "activation.cuh",
     "attended.cuh",
     "beam.cuh",
     "candidates.cuh",
-    "choice.cuh",
     "common.cuh",
+    "feed.cuh",
     "fp8.cuh",
     "fragment.cuh",
+    "groups.cuh",
     "gumbel.cuh",
     "hopper.cuh",
     "limits.cuh",
+    "multiply.cuh",
     "pool.cuh",
     "prepared.cuh",
     "product.cuh",
     "queries.cuh",
+    "scout.cuh",
     "softmax.cuh",
     "stored.cuh",
-    "survivor.cuh"
+    "survivor.cuh",
+    "tiles.cuh"
 ];
 
 /// The card that kernels are chosen and compiled for.

@@ -106,14 +106,29 @@ impl Operand {
         }
     }
 
+    /// Only for counting its size.
+    pub(crate) fn with_rows(self, rows: usize) -> Self {
+        match self {
+            Operand::Bf16(matrix) => Operand::Bf16(Matrix { rows, ..matrix }),
+            Operand::Fp8(quantized) => Operand::Fp8(Quantized { rows, ..quantized }),
+        }
+    }
+
     /// Without padding and scales.
     pub(crate) fn bytes(&self) -> usize {
-        (self.rows() * self.width()) << u8::from(self.fp8().is_none())
+        (self.rows() * self.width()) << u8::from(self.bf16().is_some())
     }
 
     /// Whether it is large enough to push other values out of L2.
     pub(crate) fn crowds_l2(&self) -> bool {
         self.bytes() > L2_BYTES / 6
+    }
+
+    pub fn bf16(&self) -> Option<Matrix> {
+        match self {
+            Operand::Bf16(matrix) => Some(*matrix),
+            Operand::Fp8(_) => None,
+        }
     }
 
     pub fn fp8(&self) -> Option<Quantized> {

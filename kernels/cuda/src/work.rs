@@ -18,21 +18,23 @@ impl Work {
         Self { bytes: operands.into_iter().map(|o| o.bytes() as f64).sum(), ..Self::default() }
     }
 
-    /// `a · wᵀ`, which also reads or writes `others`, with a row for each of `a`'s.
+    /// `a · wᵀ`, which also reads or writes `others`. Rows that only fill tiles up do not count.
     pub(crate) fn product(
         a: Operand,
         w: Operand,
         groups: Option<Groups>,
         others: impl IntoIterator<Item = Operand>,
     ) -> Self {
-        let (rows, experts) = groups.map_or((a.rows(), 1), |groups| (groups.rows, groups.experts));
-        let by_row = Self::moving(others.into_iter().chain([a])).bytes / a.rows() as f64;
+        let (rows, experts) = groups.map_or((a.rows(), 1), |of| (of.choices(), of.experts));
+        let used = |all: usize| if groups.is_some() { all.min(rows) } else { all };
+        let moved = |of: Operand| (of.bytes() / of.rows() * used(of.rows())) as f64;
         // The share of the experts that some row chooses, if rows choose at random.
         let chosen = 1.0 - (1.0 - 1.0 / experts as f64).powf(rows as f64);
         Self {
             flops: 2.0 * rows as f64 * (w.rows() / experts * a.width()) as f64,
             fp8: a.fp8().is_some(),
-            bytes: rows as f64 * by_row + chosen * w.bytes() as f64,
+            bytes: others.into_iter().chain([a]).map(moved).sum::<f64>()
+                + chosen * w.bytes() as f64,
         }
     }
 

@@ -28,6 +28,7 @@ pub fn selection(rig: &Rig) -> Vec<Line> {
         Rules { cap: u32::MAX, ..Rules::default() }.write(&mut rules);
         let selection = Selection {
             logits: Matrix::new(logits, batch * rows, CODES),
+            summaries: None,
             beams: Beams {
                 ptr: rig.raw(&(0..batch * rows).map(beam).collect::<Vec<_>>()),
                 levels: 3,

@@ -1,5 +1,6 @@
 // The fused product's result where a tile is one head's queries, keys and values: the head's
 // attention over the SID prefix. Queries never reach memory, nor do the last step's keys and values.
+// The first step attends to one position, so its tiles have no queries.
 //
 // If PAIRED, a tile is half a head, and a block takes the two halves one after the other.
 //
@@ -7,12 +8,12 @@
 #pragma once
 #include "product.cuh"
 
-constexpr int HEAD_DIM = COLUMNS / 3, VECS = HEAD_DIM / 32, EARLIER = PREFIX - 1;
+constexpr int HEAD_DIM = COLUMNS / (PREFIX > 1 ? 3 : 2), VECS = HEAD_DIM / 32, EARLIER = PREFIX - 1;
 // Keeping the keys and values; then for each of a lane's two rows, its weights and each half's result.
 constexpr int ROW_PIECES = PAIRED ? 3 : 2, PIECES = 1 + 2 * ROW_PIECES;
 
 struct Result : Finished {
-  static constexpr int FETCHED_WORDS = 8 * ROW_PIECES * EARLIER * VECS;
+  static constexpr int PIECE_WORDS = 4 * EARLIER * VECS, FETCHED_WORDS = 2 * ROW_PIECES * PIECE_WORDS;
   enum { QUERIES, KEYS, VALUES };
   enum { WEIGH, MIX, MIX_FIRST_HALF };
   u32 ancestors[2][PREFIX];
@@ -23,7 +24,7 @@ struct Result : Finished {
   static DEVICE int job_of(int piece) { return (piece - 1) % ROW_PIECES; }
   DEVICE bool ends_head() const { return !PAIRED || tile % 2; }
   DEVICE u32 tile_of(int piece) const { return tile - (job_of(piece) == MIX_FIRST_HALF); }
-  DEVICE Vec own(int r, int kind, int v) const { return four(r, 4 * (kind * VECS + v)); }
+  DEVICE Vec own(int r, int kind, int v) const { return four(r, 4 * ((kind - !EARLIER) * VECS + v)); }
   static DEVICE u32 column(u32 tile, int kind, int v) { return (2 * tile + kind - KEYS) * HEAD_DIM + 32 * v + threadIdx.x % 4 * 8; }
 
   // Position t of the prefix: the keys or values that this piece reads.
@@ -70,11 +71,11 @@ struct Result : Finished {
     Vec seen[VECS];
     float most = 0.f;
     UNROLL for (int v = 0; v < VECS; ++v) {
-      seen[v] = gather_block(vec_of([&](int i) {
+      seen[v] = vec_of([&](int i) {
         float sum = 0.f;
         UNROLL for (int t = 0; t < PREFIX; ++t) sum = fmaf(weights[t], element(at(piece, t, v), i), sum);
         return sum;
-      }));
+      });
       if (OUT_FP8) most = magnitude(seen[v], most);
     }
     float scale = OUT_FP8 ? scale_for(max_lanes<4>(most)) : 1.f;

@@ -10,6 +10,7 @@ using u64 = unsigned long long;
 using bf16 = unsigned short;
 
 #define DEVICE __device__ __forceinline__
+#define INLINE __attribute__((always_inline))
 #define UNROLL _Pragma("unroll")
 #define INF __int_as_float(0x7f800000)
 
@@ -77,6 +78,14 @@ DEVICE float dot(const Vec& a, const Vec& b, float sum = 0.f) {
   return sum;
 }
 
+DEVICE float highest(const Vec& x) {
+  u32 a, b;
+  asm("max.bf16x2 %0, %1, %2;" : "=r"(a) : "r"(x.pair[0]), "r"(x.pair[1]));
+  asm("max.bf16x2 %0, %1, %2;" : "=r"(b) : "r"(x.pair[2]), "r"(x.pair[3]));
+  asm("max.bf16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  return fmaxf(low(a), high(a));
+}
+
 DEVICE float exp2_fast(float x) {
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
   return x;
@@ -97,6 +106,15 @@ DEVICE float sum_lanes(float x) {
 template <int kLanes>
 DEVICE float max_lanes(float x) {
   UNROLL for (int d = kLanes / 2; d; d /= 2) x = fmaxf(x, __shfl_xor_sync(WARP, x, d));
+  return x;
+}
+
+// The sum over the lanes up to this one.
+DEVICE u32 sum_through_lane(u32 x) {
+  UNROLL for (int d = 1; d < 32; d *= 2) {
+    u32 before = __shfl_up_sync(WARP, x, d);
+    if (threadIdx.x % 32 >= d) x += before;
+  }
   return x;
 }
 

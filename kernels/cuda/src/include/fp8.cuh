@@ -3,13 +3,15 @@
 #pragma once
 #include "common.cuh"
 
-DEVICE float magnitude(const Vec& v, float most) {
-  u32 a, b;
-  asm("max.xorsign.abs.bf16x2 %0, %1, %2;" : "=r"(a) : "r"(v.pair[0]), "r"(v.pair[1]));
-  asm("max.xorsign.abs.bf16x2 %0, %1, %2;" : "=r"(b) : "r"(v.pair[2]), "r"(v.pair[3]));
+// Of each half of two pairs, the larger magnitude, with any sign.
+DEVICE u32 larger(u32 a, u32 b) {
   asm("max.xorsign.abs.bf16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
-  return fmaxf(most, fmaxf(fabsf(low(a)), fabsf(high(a))));
+  return a;
 }
+
+DEVICE u32 larger(const Vec& v) { return larger(larger(v.pair[0], v.pair[1]), larger(v.pair[2], v.pair[3])); }
+DEVICE float magnitude(u32 pair) { return fmaxf(fabsf(low(pair)), fabsf(high(pair))); }
+DEVICE float magnitude(const Vec& v, float most) { return fmaxf(most, magnitude(larger(v))); }
 
 // The floor keeps the ratio of two scales, and what it multiplies, finite.
 DEVICE float tight_scale(float most) { return fmaxf(most, 1e-12f) * (1.f / 448.f); }

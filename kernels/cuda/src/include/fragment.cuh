@@ -35,20 +35,32 @@ DEVICE void load_fragments(u32 (&r)[4], const bf16* row) {
                  : "=r"(r[0]), "=r"(r[1]), "=r"(r[2]), "=r"(r[3]) : "r"(shared_address(row)) : "memory");
 }
 
-// Starts the block's copy of a kRows x kColumns tile into shared memory, with zeros from `rows` and
-// `columns` on. The tile's stride is kColumns + 8, which spreads its rows over the banks.
-template <int kRows, int kColumns, int kThreads>
-DEVICE void copy_tile(bf16* tile, Matrix from, u64 row, u32 column, int rows, int columns) {
+// Starts a copy of 16 bytes into shared memory, of which those from `bytes` on, or all, are zeros.
+DEVICE void copy_or_zero(u32 to, const void* from, u32 bytes, bool zero) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(zero ? 0 : bytes) : "memory");
+}
+
+// Starts the block's copy of a kRows x kColumns tile into shared memory. Its row r is `source(r)`, or
+// zeros for NONE, as are its columns from `columns` on. Its stride is kColumns + 8, which spreads its
+// rows over the banks.
+template <int kRows, int kColumns, int kThreads, class F>
+DEVICE void gather_tile(bf16* tile, Matrix from, F source, u32 column, int columns) {
   constexpr int kVecs = kColumns / 8;
   UNROLL for (int first = 0; first < kRows * kVecs; first += kThreads) {
     int i = first + threadIdx.x, r = i / kVecs, c = i % kVecs * 8;
-    bool inside = r < rows && c < columns;
-    if (first + kThreads <= kRows * kVecs || r < kRows)
-      asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(tile + r * (kColumns + 8) + c)),
-                   "l"(inside ? from.at(row + r, column + c) : from.data), "r"(inside ? 16 : 0) : "memory");
+    if (first + kThreads > kRows * kVecs && r >= kRows) break;
+    bool outside = source(r) == NONE || c >= columns;
+    copy_or_zero(shared_address(tile + r * (kColumns + 8) + c), outside ? from.data : from.at(source(r), column + c), 16, outside);
   }
 }
 
+// The same for `rows` rows from `row` on.
+template <int kRows, int kColumns, int kThreads>
+DEVICE void copy_tile(bf16* tile, Matrix from, u32 row, u32 column, int rows, int columns) {
+  gather_tile<kRows, kColumns, kThreads>(tile, from, [&](int r) { return r < rows ? row + r : NONE; }, column, columns);
+}
+
+DEVICE void await_all_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
 template <int kPending>

@@ -17,13 +17,22 @@ constexpr int ROW_BYTES = 128;
   "createpolicy.fractional.L2::evict_first.b64 first;"                                                   \
   "@p " instruction ".L2::cache_hint " operands ", first; @!p " instruction " " operands "; }"
 
+// Passing through a shuffle keeps the compiler from working the address out anew at each use, which
+// takes longer than a small tile's products.
 DEVICE u32 aligned_shared() {
-  extern __shared__ u8 dynamic_shared[];
-  return (shared_address(dynamic_shared) + 1023) & ~1023u;
+  extern __shared__ __align__(1024) u8 dynamic_shared[];
+  return __shfl_sync(WARP, shared_address(dynamic_shared), 0);
 }
 
 // The same in every lane, in a way that the compiler can see.
 DEVICE u32 warp_index() { return __shfl_sync(WARP, threadIdx.x / 32, 0); }
+
+// True in one lane. The compiler then knows that, and puts no loop over lanes around each copy.
+DEVICE bool elected() {
+  u32 mine;
+  asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p; }" : "=r"(mine));
+  return mine;
+}
 
 struct Barrier {
   u32 address;
@@ -41,6 +50,8 @@ struct Barrier {
     asm volatile("{ .reg .pred p; .reg .b32 a; setp.ne.u32 p, %1, 0; mapa.shared::cluster.u32 a, %0, %2;"
                  "@p mbarrier.arrive.shared::cluster.b64 _, [a]; }" ::"r"(address), "r"(u32(mine)), "r"(block) : "memory");
   }
+  // Arrives once this thread's `copy_or_zero`s are done.
+  DEVICE void arrive_after_copies() const { asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(address) : "memory"); }
   DEVICE void wait(u32 parity) const {
     asm volatile("{ .reg .pred p; again: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1; @!p bra again; }" ::"r"(address),
                  "r"(parity) : "memory");
@@ -61,11 +72,15 @@ struct Ring {
   DEVICE void advance() {
     if (++slot == kSlots) slot = 0, lap ^= 1;
   }
+  DEVICE Ring behind(u32 slots) const { return {barriers, slot < slots ? slot + kSlots - slots : slot - slots}; }
   DEVICE void init(u32 readers, u32 writers = 1) const {
     for (Ring at = *this; !at.lap; at.advance()) at.full().init(writers), at.free().init(readers);
     asm volatile("fence.mbarrier_init.release.cluster;\n fence.proxy.async.shared::cta;" ::: "memory");
   }
 };
+
+template <int kBarrier, int kThreads>
+DEVICE void sync_threads() { asm volatile("bar.sync %0, %1;" ::"n"(kBarrier), "n"(kThreads) : "memory"); }
 
 DEVICE void sync_cluster() { asm volatile("barrier.cluster.arrive.aligned;\n barrier.cluster.wait.aligned;" ::: "memory"); }
 
@@ -88,6 +103,13 @@ DEVICE void share_tile(u32 to, const TensorMap& map, Barrier full, int column, i
                "h"((unsigned short)((1 << kBlocks) - 1)) : "memory");
 }
 
+DEVICE void fetch_into_l2(const void* from, u32 bytes) {
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes));
+}
+
+// Products read shared memory by another path than `copy_or_zero` writes it.
+DEVICE void show_copies_to_products() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
 DEVICE void prefetch(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory"); }
 
 // Describes a swizzled tile to wgmma. `next_tile` is the distance to its next 64 columns, which
@@ -95,6 +117,9 @@ DEVICE void prefetch(const TensorMap& map) { asm volatile("prefetch.tensormap [%
 DEVICE u64 operand(u32 address, u32 next_tile = 16) {
   return u64(1u << 30 | 8 * ROW_BYTES >> 4) << 32 | (next_tile >> 4 << 16) + ((address & 0x3ffff) >> 4);
 }
+
+// The operand that starts so many times 16 bytes further on.
+DEVICE u64 onward(u64 operand, u32 vectors) { return operand >> 32 << 32 | u32(operand) + vectors; }
 
 DEVICE void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 DEVICE void commit_products() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
@@ -110,14 +135,14 @@ DEVICE void pin(float (&registers)[kCount]) {
   UNROLL for (float& value : registers) asm volatile("" : "+f"(value)::"memory");
 }
 
-// The loading warpgroup hands its registers to the kWarpgroups that compute.
-template <int kWarpgroups>
+// The loading warpgroup hands all but kKept of its registers to the kWarpgroups that compute.
+template <int kWarpgroups, int kKept = kWarpgroups == 2 ? 40 : 32>
 DEVICE void give_registers() {
-  if constexpr (kWarpgroups > 1) asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kWarpgroups == 2 ? 40 : 32));
+  if constexpr (kWarpgroups > 1) asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kKept));
 }
 
-template <int kWarpgroups>
+template <int kWarpgroups, int kKept = kWarpgroups == 2 ? 40 : 32>
 DEVICE void take_registers() {
-  if constexpr (kWarpgroups > 1)
-    asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kWarpgroups == 2 ? 232 : kWarpgroups == 3 ? 160 : 112));
+  constexpr int kAll = 512 / (kWarpgroups + 1) / 8 * 8 * (kWarpgroups + 1);
+  if constexpr (kWarpgroups > 1) asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"((kAll - kKept) / kWarpgroups));
 }

@@ -47,11 +47,7 @@ struct Buckets {
     UNROLL for (int i = 0; i < kEach; ++i)
       if (entries[i]) places[i] = atomicAdd(&starts[of(entries[i])], 1);
     __syncthreads();
-    u32 own = starts[threadIdx.x], through = own;
-    UNROLL for (int d = 1; d < 32; d *= 2) {
-      u32 before = __shfl_up_sync(WARP, through, d);
-      if (lane >= d) through += before;
-    }
+    u32 own = starts[threadIdx.x], through = sum_through_lane(own);
     if (lane == 31) warp_values[2][warp] = through;
     __syncthreads();
     through += __reduce_add_sync(WARP, lane < warp ? warp_values[2][lane] : 0);

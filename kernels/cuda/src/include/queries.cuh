@@ -5,7 +5,7 @@
 #include "softmax.cuh"
 #include "wgmma.cuh"
 
-constexpr int QUERIES = 64 * WARPGROUPS, SLABS = HEAD_DIM / 64, STEPS = ceil_div(PROJECT, 64);
+constexpr int QUERIES = 64 * WARPGROUPS / SPLIT, SLABS = HEAD_DIM / 64, STEPS = ceil_div(PROJECT, 64);
 // A slot holds a tile of queries, or 64 columns of LOADED rows and of one head's weights.
 constexpr int QUERY_BYTES = (PROJECT ? LOADED + HEAD_DIM : SLABS * QUERIES) * ROW_BYTES;
 
@@ -31,10 +31,9 @@ struct Queries {
   }
 
   DEVICE void feed(const TensorMap& rows, const TensorMap& weights, int head, int row, int early, bool briefly) {
-    _Pragma("unroll 1") for (int step = 0; step < STEPS; ++step, ring.advance()) {
-      if (step >= early) feed_weights(weights, head, step);
-      load_tile(tile(), rows, ring.full(), 64 * step, row);
-    }
+    auto feed_rows = [&](int step) { load_tile(tile(), rows, ring.full(), 64 * step, row), ring.advance(); };
+    _Pragma("unroll 1") for (int step = 0; step < early; ++step) feed_rows(step);
+    _Pragma("unroll 1") for (int step = early; step < STEPS; ++step) feed_weights(weights, head, step), feed_rows(step);
     if (PROJECT) return;
     ring.await_free();
     ring.full().expect(QUERY_BYTES);
@@ -50,29 +49,38 @@ struct Queries {
 
   // `row` is the lane's first, and `live` how many rows exist from there on.
   DEVICE void project(const Projection& p, u32 warp, u32 row, int live, u32 (&operands)[HEAD_DIM / 16][4]) {
-    float sums[HEAD_DIM / 2], squares[2] = {};
+    float sums[HEAD_DIM / 2], parts[2][8] = {};
+    // The first loads are not waited for until the products are over.
     UNROLL for (int r = 0; r < 2; ++r)
-      UNROLL for (int first = 0; first < PARTIALS; first += 4)
-        if (u32 i = first + threadIdx.x % 4; i < PARTIALS && 8 * r < live) squares[r] += p.squares[u64(i) * p.rows + row + 8 * r];
-    Barrier last;
+      UNROLL for (int nth = 0; 4 * nth < PARTIALS; ++nth)
+        if (u32 i = 4 * nth + threadIdx.x % 4; i < PARTIALS && 8 * r < live) {
+          float part = p.squares[u64(i) * p.rows + row + 8 * r];
+          parts[r][nth % 8] = nth < 8 ? part : parts[r][nth % 8] + part;
+        }
+    // So many steps' products are in flight: each is over before the next can be issued.
+    constexpr int LAG = lesser(3, STEPS);
+    u64 first_a = operand(tiles + warp / 4 * 64 * ROW_BYTES), first_w = operand(tiles + LOADED * ROW_BYTES);
     _Pragma("unroll 1") for (int step = 0; step < STEPS; ++step, ring.advance()) {
+      u32 slot = ring.slot * (QUERY_BYTES / 16);
       ring.await_full();
-      u64 a = operand(tile() + warp / 4 * 64 * ROW_BYTES), w = operand(tile() + LOADED * ROW_BYTES);
       begin_products();
-      UNROLL for (int i = 0; i < 4; ++i) multiply_head(sums, a + 2 * i, w + 2 * i, step || i);
+      UNROLL for (int i = 0; i < 4; ++i) multiply_head(sums, onward(first_a, slot + 2 * i), onward(first_w, slot + 2 * i), step || i);
       commit_products();
-      await_products<1>();
-      last.arrive_if(step && threadIdx.x % 32 == 0);
-      last = ring.free();
+      await_products<LAG>();
+      ring.behind(LAG).free().arrive_if(step >= LAG && threadIdx.x % 32 == 0);
     }
     await_products<0>();
     pin(sums);
-    last.arrive_if(threadIdx.x % 32 == 0);
+    ring.behind(1 + threadIdx.x % 32).free().arrive_if(threadIdx.x % 32 < LAG);
     UNROLL for (int r = 0; r < 2; ++r) {
-      float factor = PARTIALS ? rsqrtf(sum_lanes<4>(squares[r]) / PROJECT + p.eps) : 1.f;
-      UNROLL for (int i = 2 * r; i < HEAD_DIM / 2; i += 4)
-        UNROLL for (int j = i; j < i + 2; ++j) sums[j] = 8 * r < live ? sums[j] * factor : 0.f;
+      float squares = 0.f;
+      UNROLL for (float part : parts[r]) squares += part;
+      float factor = PARTIALS ? rsqrtf(sum_lanes<4>(squares) / PROJECT + p.eps) : 1.f;
+      // The weight's rows are dealt as the fused product's are, and this deals them back.
+      UNROLL for (int v = 0; v < HEAD_DIM / 32; ++v) {
+        Vec x = gather_block(vec_of([&](int i) { return 8 * r < live ? sums[16 * v + i / 2 * 4 + 2 * r + i % 2] * factor : 0.f; }));
+        UNROLL for (int i = 0; i < 4; ++i) operands[2 * v + i / 2][i % 2 * 2 + r] = x.pair[i];
+      }
     }
-    to_operands(sums, operands);
   }
 };

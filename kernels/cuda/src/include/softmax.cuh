@@ -5,9 +5,11 @@
 #pragma once
 #include "fragment.cuh"
 
+// Where a tile has at most eight queries, only each lane's first row counts.
+template <int kRows = 2>
 struct Softmax {
   static constexpr float FAR = 24.f;
-  float peak[2] = {}, sum[2] = {}, shrink[2];
+  float peak[2] = {}, sum[2] = {}, shrink[2] = {};
   bool moved;
 
   // Hides the keys from `limit[row]` on, counted from the tile's first.
@@ -23,13 +25,13 @@ struct Softmax {
   DEVICE void weigh(float (&scores)[kCount], float scale, bool first) {
     // Positive floats order as integers do, and Hopper takes the maximum of three integers at once.
     int highest = 0;
-    UNROLL for (int i = 0; i < kCount; i += 2) {
+    UNROLL for (int i = 0; i < kCount; i += 4 / kRows) {
       UNROLL for (int j = i; j < i + 2; ++j) scores[j] = fmaf(scores[j], scale, -peak[i / 2 % 2]);
       highest = max(highest, max(__float_as_int(scores[i]), __float_as_int(scores[i + 1])));
     }
     moved = first || __any_sync(WARP, highest > __float_as_int(FAR));
     if (moved)
-      UNROLL for (int r = 0; r < 2; ++r) {
+      UNROLL for (int r = 0; r < kRows; ++r) {
         float rise = first ? -INF : 0.f;
         UNROLL for (int i = 2 * r; i < kCount; i += 4) rise = fmaxf(rise, fmaxf(scores[i], scores[i + 1]));
         rise = max_lanes<4>(rise);
@@ -38,7 +40,7 @@ struct Softmax {
         peak[r] += rise;
         sum[r] *= shrink[r];
       }
-    UNROLL for (int i = 0; i < kCount; ++i) sum[i / 2 % 2] += scores[i] = exp2_fast(scores[i]);
+    UNROLL for (int i = 0; i < kCount; ++i) sum[i / 2 % 2] += scores[i] = i / 2 % 2 < kRows ? exp2_fast(scores[i]) : 0.f;
   }
 
   // Brings what earlier tiles gave to the reference of the last `weigh`.
@@ -46,6 +48,28 @@ struct Softmax {
   DEVICE void rescale(float (&seen)[kCount]) const {
     if (moved)
       UNROLL for (int i = 0; i < kCount; ++i) seen[i] *= shrink[i / 2 % 2];
+  }
+
+  // These two join the work of two warpgroups on the same queries, through kCount + 4 floats for each thread.
+  template <int kCount>
+  DEVICE void leave(const float (&seen)[kCount], float4* at) const {
+    at[0] = {peak[0], peak[1], sum[0], sum[1]};
+    UNROLL for (int i = 0; i < kCount; i += 4) at[128 + 32 * i] = {seen[i], seen[i + 1], seen[i + 2], seen[i + 3]};
+  }
+
+  template <int kCount>
+  DEVICE void take_in(float (&seen)[kCount], const float4* at) {
+    float others[4] = {at->x, at->y, at->z, at->w}, theirs[2];
+    UNROLL for (int r = 0; r < 2; ++r) {
+      float both = fmaxf(peak[r], others[r]);
+      shrink[r] = exp2_fast(peak[r] - both), theirs[r] = exp2_fast(others[r] - both);
+      peak[r] = both, sum[r] = sum[r] * shrink[r] + others[2 + r] * theirs[r];
+    }
+    UNROLL for (int i = 0; i < kCount; i += 4) {
+      auto [x, y, z, w] = at[128 + 32 * i];
+      float four[4] = {x, y, z, w};
+      UNROLL for (int j = 0; j < 2 * kRows; ++j) seen[i + j] = seen[i + j] * shrink[j / 2] + four[j] * theirs[j / 2];
+    }
   }
 
   // Row r's result: of each 32 columns, a lane gets eight from 8 * (lane % 4). Returns the

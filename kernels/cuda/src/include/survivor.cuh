@@ -1,11 +1,12 @@
-// A survivor's state, from its parent's. After the LAST step it is only its score and codes.
+// A survivor's state, from its parent's. After the LAST step it is only its score and codes, and a
+// request's scores all come before its codes.
 #pragma once
 #include "candidates.cuh"
 
 constexpr int SURVIVOR_WORDS = LAST ? TOKEN : BEAM_WORDS + (ECHO ? 2 : 1);
 
 // `next_first` is where each child's own edges start. With a `key` of -INF the row holds no beam.
-DEVICE void write_survivor(const Candidates& c, const u32* next_first, u32 parent, u32 slot, float key, u32* out) {
+DEVICE void write_survivor(const Candidates& c, const u32* next_first, u32 parent, u32 slot, float key, u32* survivors, u32 rank) {
   u32 beam[BEAM_WORDS + 2];
   UNROLL for (int w = 0; w < BEAM_WORDS; ++w) beam[w < FED ? w : w + 1] = c.beam(parent)[w];
   float draw = c.real(parent, DRAW);
@@ -31,5 +32,7 @@ DEVICE void write_survivor(const Candidates& c, const u32* next_first, u32 paren
   beam[KEY] = __float_as_uint(LAST && key > -INF ? key - draw : key);
   beam[DRAW] = __float_as_uint(draw);
   beam[FED] = parent, beam[BEAM_WORDS + 1] = beam[TOKEN];
-  UNROLL for (int w = 0; w < SURVIVOR_WORDS; ++w) out[w] = beam[w];
+  if (LAST) survivors[rank] = beam[KEY];
+  u32* out = survivors + LAST * KEPT + rank * (SURVIVOR_WORDS - LAST);
+  UNROLL for (int w = LAST; w < SURVIVOR_WORDS; ++w) out[w - LAST] = beam[w];
 }

@@ -45,7 +45,7 @@ attention(Matrix out, Matrix queries, Matrix keys, Matrix values, const u32* sta
       q[f][i / 4][i % 4] = c < HEAD_DIM ? *reinterpret_cast<const u32*>(from) : 0;
     }
 
-  Softmax softmax[FRAGMENTS];
+  Softmax<> softmax[FRAGMENTS];
   float seen[FRAGMENTS][8 * DEPTH] = {};
   for (int key = 0, stage = 0; key < visible; key += KEYS, stage ^= 1) {
     await_copies<0>();
@@ -74,7 +74,7 @@ attention(Matrix out, Matrix queries, Matrix keys, Matrix values, const u32* sta
         }
       if (key + KEYS > (CAUSAL ? warp_first / SHARE : len)) {
         auto limit = [&](int r) { return (CAUSAL ? position(f, r) + 1 : len) - key; };
-        Softmax::mask(scores[f], {limit(0), limit(1)});
+        Softmax<>::mask(scores[f], {limit(0), limit(1)});
       }
       softmax[f].weigh(scores[f], BIAS ? 1.f : scale, key == 0);
       softmax[f].rescale(seen[f]);

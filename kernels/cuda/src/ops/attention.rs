@@ -1,6 +1,6 @@
 use std::f32::consts::LOG2_E;
 
-use super::tiling::{SHARED_REST, SHARED_TILES};
+use super::tiling::{SHARED_REST, SHARED_TILES, loaded_rows};
 use crate::{
     Call, Matrix, Operand, Ptr, Squares, Target, Work,
     call::{args, fields, kernel},
@@ -56,6 +56,9 @@ pub struct AttentionTiling {
     /// Each takes 64 queries.
     pub warpgroups: usize,
     pub keys: usize,
+    /// Whether two warpgroups take the same 64 beams, and half of the keys each. `warpgroups`
+    /// is then one, and there is no projection.
+    pub split: bool,
 }
 
 impl Attention {
@@ -164,21 +167,27 @@ impl Attention {
         choices.sort_by_key(cost);
         let least = cost(&choices[0]);
         choices.retain(|choice| cost(choice) * 4 <= least * 5);
+        // Short code starts faster, which counts where a block has few keys to go through.
+        let lone = self.rows().0 > 0 && requests * self.pieces(1) <= Target::USUAL_MULTIPROCESSORS;
         let tiling = |warpgroups| {
-            let keys = if warpgroups == 4 || self.max_len <= 64 { 64 } else { 128 };
-            AttentionTiling { warpgroups, keys }
+            let split = lone && warpgroups == 1 && self.projection.is_none() && self.max_len > 64;
+            let few = if split { 512 } else { 64 };
+            let keys = if warpgroups == 4 || self.max_len <= few { 64 } else { 128 };
+            AttentionTiling { warpgroups, keys, split }
         };
         choices.into_iter().take(2).map(tiling).collect()
     }
 
     pub fn hopper(self, target: Target, tiling: AttentionTiling) -> Call {
         let Self { queries, projection, keys, values, head_dim, max_len, batch, out, .. } = self;
-        let AttentionTiling { warpgroups, keys: tile } = tiling;
-        let key_bytes = 2 * tile * head_dim;
+        let AttentionTiling { warpgroups, keys: tile, split } = tiling;
+        let shares = 1 + usize::from(split);
+        // Of one stage of each share.
+        let key_bytes = shares * 2 * tile * head_dim;
         let (loaded, query_bytes, query_stages) = match projection {
             None => (64 * warpgroups, 128 * warpgroups * head_dim, 2),
             Some(_) => {
-                let loaded = self.rows().1.max(8).next_power_of_two().min(64 * warpgroups);
+                let loaded = loaded_rows(self.rows().1, warpgroups);
                 let bytes = 128 * (loaded + head_dim);
                 (loaded, bytes, ((SHARED_TILES - 3 * key_bytes) / bytes).min(14))
             }
@@ -198,7 +207,8 @@ impl Attention {
             FP8 = out.fp8().is_some(),
             PROJECT = projection.map_or(0, |projection| projection.rows.width),
             PARTIALS = norm.map_or(0, |(squares, _)| squares.parts),
-            WARPGROUPS = warpgroups,
+            WARPGROUPS = warpgroups * shares,
+            SPLIT = shares,
             KEYS = tile,
             PACKED = self.packs(),
             LOADED = loaded,
@@ -206,6 +216,7 @@ impl Attention {
             STAGES = stages,
         );
         let pieces = batch * self.pieces(warpgroups);
+        let blocks = if split { pieces } else { pieces.min(target.multiprocessors) };
         let read = Operand::Bf16(queries);
         let by_head = Matrix::new(queries.ptr, queries.rows * self.heads(), head_dim);
         let queries = if self.packs() { by_head } else { queries };
@@ -231,7 +242,7 @@ impl Attention {
         ];
         kernel
             .shared(query_stages * query_bytes + stages * key_bytes + SHARED_REST)
-            .launch([pieces.min(target.multiprocessors), 1, 1], 128 * (warpgroups + 1), args)
+            .launch([blocks, 1, 1], 128 * (warpgroups * shares + 1), args)
             .doing(self.work())
     }
 }

@@ -3,6 +3,9 @@
 // Blocks are persistent. One thread feeds queries and one keys and values, running ahead into the
 // next piece of work, and each of WARPGROUPS takes 64 queries. A tile's softmax runs while the
 // tensor cores weigh the values of the tile before.
+//
+// With few queries a lone warpgroup would wait on itself, so two SPLIT the keys: they take tiles in
+// turn, each from its own STAGES. A block then has one piece of work.
 #include "fp8.cuh"
 #include "queries.cuh"
 
@@ -18,6 +21,8 @@ using Output = Matrix;
 // One head of one tile of one request's queries. If PACKED, a request has one row, and a tile is
 // those of its heads that share keys.
 constexpr int PIECE_HEADS = PACKED ? GROUPS : HEADS;
+static_assert(SPLIT == 1 || STAGES * KEY_BYTES >= 128 * (2 * HEAD_DIM + 16), "a share's stages must hold its result");
+constexpr int LANE_ROWS = BEAMS && (PACKED ? SHARE : BEAMS) <= 8 ? 1 : 2;
 
 struct Work {
   int head, position, row, queries, end, len, tiles;
@@ -31,6 +36,8 @@ struct Work {
     row = (BEAMS ? request * BEAMS : start) + position;
     queries = PACKED ? SHARE : (BEAMS ? BEAMS : len) - position;
     tiles = ((CAUSAL ? min(len, position + QUERIES) : len) + KEYS - 1) / KEYS;
+    // A warpgroup with no key works on a tile of zeros, for a result that is dropped.
+    if (tiles) tiles = max(tiles, SPLIT);
   }
 };
 
@@ -42,57 +49,68 @@ attention_hopper(Output out, const __grid_constant__ TensorMap rows, const __gri
                  const __grid_constant__ TensorMap keys, const __grid_constant__ TensorMap values, const u32* starts,
                  float* normalizers, Projection projection, float scale, u32 batch, u32 backwards,
                  u32 brief_queries, u32 brief_keys) {
-  u32 key_tiles = aligned_shared() + QUERY_STAGES * QUERY_BYTES;
-  Queries queries{aligned_shared(), {key_tiles + STAGES * KEY_BYTES}};
+  u32 query_tiles = aligned_shared(), key_tiles = query_tiles + QUERY_STAGES * QUERY_BYTES;
+  Queries queries{query_tiles, {key_tiles + SPLIT * STAGES * KEY_BYTES}};
   // Holds tiles of keys and of values in turn, or with SAME tiles that are both.
-  Ring<STAGES> ring{queries.ring.barriers + Ring<QUERY_STAGES>::BYTES};
-  if (threadIdx.x == 0) {
-    prefetch(rows), prefetch(keys), prefetch(values);
-    queries.ring.init(4 * WARPGROUPS), ring.init(4 * WARPGROUPS);
-  }
+  auto ring_of = [&](u32 share) { return Ring<STAGES>{queries.ring.barriers + Ring<QUERY_STAGES>::BYTES + share * Ring<STAGES>::BYTES}; };
+  u32 warp = warp_index(), lane = threadIdx.x % 32, pieces = batch * PIECE_HEADS * QUERY_TILES;
+  if (warp == 2 && elected()) prefetch(rows), prefetch(weights), prefetch(keys), prefetch(values);
+  if (warp == 0 && elected()) queries.ring.init(4 * WARPGROUPS);
+  if (warp % 2 && warp < 2 * SPLIT && elected()) ring_of(warp / 2).init(4 * WARPGROUPS / SPLIT);
   __syncthreads();
   let_next_start();
-  u32 warp = warp_index(), lane = threadIdx.x % 32, pieces = batch * PIECE_HEADS * QUERY_TILES;
   auto each_work = [&](auto f) {
     for (u32 index = blockIdx.x; index < pieces; index += gridDim.x)
       if (Work work(backwards ? pieces - 1 - index : index, starts); work.queries > 0) f(work);
   };
 
+  // `starts` was uploaded before any kernel of the batch began.
+  bool waited = false;
   if (warp >= 4 * WARPGROUPS) {
     give_registers<WARPGROUPS>();
-    if (lane || warp % 4 > 1) return;
+    if (warp % 4 > 1 || !elected()) return;
+    Ring<STAGES> rings[2] = {ring_of(0), ring_of(1)};
+    auto feed_keys = [&](const Work& work) {
+      _Pragma("unroll 1") for (int first = 0; first < work.tiles; first += SPLIT)
+        UNROLL for (int share = 0; share < SPLIT; ++share)
+          UNROLL for (int kind = 0; kind < (SAME ? 1 : 2) && first + share < work.tiles; ++kind) {
+            Ring<STAGES>& ring = rings[share];
+            ring.await_free();
+            ring.full().expect(KEY_BYTES);
+            UNROLL for (int s = 0; s < SLABS; ++s)
+              load_tile(key_tiles + (share * STAGES + ring.slot) * KEY_BYTES + s * KEYS * ROW_BYTES, kind ? values : keys, ring.full(),
+                        work.head / SHARE * HEAD_DIM + 64 * s, MAX_LEN - work.len + (first + share) * KEYS, work.end, brief_keys);
+            ring.advance();
+          }
+    };
     if (warp % 4 == 0) {
-      bool waited = false;
       each_work([&](const Work& work) {
         if (!work.tiles) return;
         int early = waited ? 0 : Queries::EARLY;
         Queries ahead = queries;
-        for (int step = 0; step < early; ++step, ahead.ring.advance()) ahead.feed_weights(weights, work.head, step);
+        _Pragma("unroll 1") for (int step = 0; step < early; ++step, ahead.ring.advance()) ahead.feed_weights(weights, work.head, step);
         if (!waited) await_inputs();
         waited = true;
         queries.feed(rows, weights, PACKED ? 0 : work.head, PACKED ? work.row * HEADS + work.head : work.row, early, brief_queries);
+        // Keys that came sooner would hold the projection up.
+        if (PROJECT) feed_keys(work);
       });
-      return;
+    } else if (!PROJECT) {
+      // What beams attend to was whole before their steps began.
+      if (!BEAMS) await_inputs();
+      each_work(feed_keys);
     }
-    // What beams attend to was whole before their steps began.
-    if (!BEAMS) await_inputs();
-    each_work([&](const Work& work) {
-      for (int tile = 0; tile < work.tiles; ++tile)
-        UNROLL for (int kind = 0; kind < (SAME ? 1 : 2); ++kind) {
-          ring.await_free();
-          ring.full().expect(KEY_BYTES);
-          UNROLL for (int s = 0; s < SLABS; ++s)
-            load_tile(key_tiles + ring.slot * KEY_BYTES + s * KEYS * ROW_BYTES, kind ? values : keys, ring.full(),
-                      work.head / SHARE * HEAD_DIM + 64 * s, MAX_LEN - work.len + tile * KEYS, work.end, brief_keys);
-          ring.advance();
-        }
-    });
   } else {
     take_registers<WARPGROUPS>();
-    await_inputs();
+    int share = SPLIT > 1 ? warp / 4 : 0;
+    warp -= 4 * share, key_tiles += share * STAGES * KEY_BYTES;
+    Ring<STAGES> ring = ring_of(share);
+    u64 first_q = operand(query_tiles + warp / 4 * 64 * ROW_BYTES), first_k = operand(key_tiles), first_v = operand(key_tiles, KEYS * ROW_BYTES);
     each_work([&](const Work& work) {
+      if (!waited) await_inputs();
+      waited = true;
       int first = 16 * warp + lane / 4;
-      Softmax softmax;
+      Softmax<LANE_ROWS> softmax;
       float seen[HEAD_DIM / 2] = {}, scores[KEYS / 2];
       u32 query[HEAD_DIM / 16][4], weighed[KEYS / 16][4];
       Ring<STAGES> key_slot = ring, value_slot = ring;
@@ -101,13 +119,12 @@ attention_hopper(Output out, const __grid_constant__ TensorMap rows, const __gri
         key_slot = ring;
         ring.await_full();
         ring.advance();
-        u64 q = operand(queries.tile() + warp / 4 * 64 * ROW_BYTES);
-        u64 k = operand(key_tiles + key_slot.slot * KEY_BYTES);
+        u32 q = queries.ring.slot * (QUERY_BYTES / 16), k = key_slot.slot * (KEY_BYTES / 16);
         begin_products();
         UNROLL for (int d = 0; d < HEAD_DIM / 16; ++d) {
-          u64 slab = k + (d / 4 * KEYS * ROW_BYTES + d % 4 * 32) / 16;
+          u64 slab = onward(first_k, k + (d / 4 * KEYS * ROW_BYTES + d % 4 * 32) / 16);
           if (PROJECT) multiply(scores, query[d], slab, d > 0);
-          else multiply(scores, q + (d / 4 * QUERIES * ROW_BYTES + d % 4 * 32) / 16, slab, d > 0);
+          else multiply(scores, onward(first_q, q + (d / 4 * QUERIES * ROW_BYTES + d % 4 * 32) / 16), slab, d > 0);
         }
         commit_products();
       };
@@ -117,7 +134,7 @@ attention_hopper(Output out, const __grid_constant__ TensorMap rows, const __gri
         int key = tile * KEYS;
         if (key + KEYS > (CAUSAL ? min(work.len, work.position + int(16 * warp)) : work.len)) {
           auto limit = [&](int r) { return (CAUSAL ? min(work.len, work.position + first + 8 * r + 1) : work.len) - key; };
-          Softmax::mask(scores, {limit(0), limit(1)});
+          softmax.mask(scores, {limit(0), limit(1)});
         }
         softmax.weigh(scores, scale, is_first);
       };
@@ -128,10 +145,10 @@ attention_hopper(Output out, const __grid_constant__ TensorMap rows, const __gri
       };
       auto mix = [&] {
         if (!SAME) value_slot.await_full();
-        u64 v = operand(key_tiles + value_slot.slot * KEY_BYTES, KEYS * ROW_BYTES);
+        u32 v = value_slot.slot * (KEY_BYTES / 16);
         pin(seen);
         begin_products();
-        UNROLL for (int n = 0; n < KEYS / 16; ++n) multiply_transposed(seen, weighed[n], v + n * ROW_BYTES, true);
+        UNROLL for (int n = 0; n < KEYS / 16; ++n) multiply_transposed(seen, weighed[n], onward(first_v, v + n * ROW_BYTES), true);
         commit_products();
       };
       auto mixed = [&] {
@@ -145,9 +162,9 @@ attention_hopper(Output out, const __grid_constant__ TensorMap rows, const __gri
         else queries.ring.await_full();
         score();
         await_products<0>();
-        weigh(0, true);
+        weigh(share, true);
         hand_over();
-        for (int tile = 1; tile < work.tiles; ++tile) {
+        for (int tile = share + SPLIT; tile < work.tiles; tile += SPLIT) {
           score(), mix();
           await_products<1>();
           weigh(tile, false);
@@ -161,8 +178,16 @@ attention_hopper(Output out, const __grid_constant__ TensorMap rows, const __gri
         if (!PROJECT) queries.release();
         mix(), mixed();
       }
+      if (SPLIT > 1) {
+        // The second warpgroup's stages are free once all its warps have finished.
+        auto* left = static_cast<float4*>(__cvta_shared_to_generic(key_tiles + (1 - share) * STAGES * KEY_BYTES)) + threadIdx.x % 128;
+        if (share) sync_threads<2, 128>(), softmax.leave(seen, left);
+        sync_threads<1, 256>();
+        if (share) return;
+        if (work.len > KEYS) softmax.take_in(seen, left);
+      }
 
-      UNROLL for (int r = 0; r < 2; ++r) {
+      UNROLL for (int r = 0; r < LANE_ROWS; ++r) {
         Vec result[HEAD_DIM / 32];
         float normalizer = softmax.finish(seen, r, result);
         u32 row = work.row + (PACKED ? 0 : first + 8 * r), head = work.head + (PACKED ? first + 8 * r : 0);
@@ -182,5 +207,6 @@ attention_hopper(Output out, const __grid_constant__ TensorMap rows, const __gri
 #endif
       }
     });
+    if (!waited) await_inputs();
   }
 }

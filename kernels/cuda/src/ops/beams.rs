@@ -34,7 +34,7 @@ impl Beams {
         1 + self.levels + STATE + (self.step << u8::from(self.echo))
     }
 
-    /// A survivor of the last step is only its score and its codes.
+    /// A survivor of the last step is only its score and its codes. A request's scores come first.
     pub fn result_words(levels: usize) -> usize {
         1 + levels
     }

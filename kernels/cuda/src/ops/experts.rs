@@ -1,128 +1,120 @@
-//! Experts on the device: route, dispatch into sorted tiles, two grouped products, combine.
+//! Experts on the device: route, two products over tiles of each expert's rows, and combine.
+//!
+//! No row is copied. The first product gathers its rows, and the second weighs each result and
+//! writes it to row `row * top_k + k`, so combining them is a plain sum.
 
-use super::{Activation, Groups};
 use crate::{
     Call, Matrix, Operand, Ptr, Quantized, Work,
-    call::{args, kernel},
+    call::{Field, args, fields, kernel},
 };
 
-/// What the stages of one layer's routing share.
-#[derive(Debug, Clone, Copy)]
-pub struct Routing {
+/// The rows that each expert takes; see `groups.cuh`.
+#[derive(Debug, Clone, Copy, Default)]
+pub struct Groups {
     pub rows: usize,
     pub experts: usize,
     pub top_k: usize,
-    /// A `u32` for each expert: zero before `route`, and again after `combine`.
-    pub counts: Ptr,
-    /// [`Routing::scratch_bytes`] of it.
-    pub scratch: Ptr,
+    /// [`Groups::bytes`] of it.
+    pub ptr: Ptr,
 }
 
-impl Routing {
-    fn tile(&self) -> usize {
-        if self.rows * self.top_k >= 128 * self.experts { 128 } else { 64 }
+impl Groups {
+    pub fn choices(&self) -> usize {
+        self.rows * self.top_k
     }
 
-    /// The sorted rows at worst, when every expert in use has a tile with one row.
-    pub fn sorted_rows(&self) -> usize {
-        let choices = self.rows * self.top_k;
-        let used = self.experts.min(choices);
-        (used + (choices - used) / self.tile()) * self.tile()
+    /// The rows of a tile.
+    pub fn tile(&self) -> usize {
+        if self.choices() >= 128 * self.experts { 128 } else { 64 }
     }
 
-    fn choices_bytes(&self) -> usize {
-        12 * self.rows * self.top_k
+    /// The rows of all tiles at worst, when every expert in use has a tile with one row. Tiles come in pairs.
+    pub fn tiled_rows(&self) -> usize {
+        let used = self.experts.min(self.choices());
+        (used + (self.choices() - used) / self.tile()).next_multiple_of(2) * self.tile()
     }
 
-    pub fn scratch_bytes(&self) -> usize {
-        self.choices_bytes() + 4 * (1 + self.sorted_rows() / self.tile())
+    /// The bytes of the table, the lists and the shares.
+    fn sizes(&self) -> [usize; 3] {
+        [
+            16 * (2 + self.tiled_rows() / self.tile()),
+            4 * self.experts * self.rows,
+            4 * self.choices(),
+        ]
     }
 
-    pub fn groups(&self) -> Groups {
-        Groups {
-            table: self.scratch.offset(self.choices_bytes()),
-            experts: self.experts,
-            rows: self.rows * self.top_k,
-            tile: self.tile(),
-        }
+    pub fn bytes(&self) -> usize {
+        self.sizes().iter().sum()
+    }
+
+    /// Of the counts that [`Groups::route`] takes as zeros, and leaves so.
+    pub fn counts_bytes(experts: usize) -> usize {
+        4 * (experts + 1)
     }
 
     /// `bias` is in f32.
-    pub fn route(&self, logits: Matrix, bias: Ptr) -> Call {
-        kernel!("route", EXPERTS = self.experts, TOP_K = self.top_k).launch(
-            [self.rows.div_ceil(128), 1, 1],
-            128,
-            args![self.scratch, self.counts, logits, bias, self.rows],
-        )
-    }
-
-    /// Fills `sorted`, which has [`Routing::sorted_rows`]. With an `eps`, rows are normalised.
-    pub fn dispatch(&self, input: Matrix, eps: Option<f32>, sorted: Operand) -> Call {
-        let kernel = kernel!(
-            "dispatch",
-            WIDTH = input.width,
+    pub fn route(&self, logits: Matrix, bias: Ptr, counts: Ptr) -> Call {
+        let threads = self.rows * self.experts.div_ceil(8).next_power_of_two().min(32);
+        let block = if threads > 1 << 15 && self.top_k <= 4 { 1024 } else { 256 };
+        kernel!(
+            "route",
             EXPERTS = self.experts,
             TOP_K = self.top_k,
             TILE = self.tile(),
-            NORM = eps.is_some(),
-            FP8 = sorted.fp8().is_some(),
-        );
-        let args =
-            args![sorted, self.groups().table, self.scratch, self.counts, input, eps, self.rows];
-        kernel.spread(32 * self.rows.max(self.experts), args)
+            THREADS = block
+        )
+        .launch([threads.div_ceil(block), 1, 1], block, args![*self, counts, logits, bias])
     }
 
-    /// `out` may be `residual`. `squares` and `fp8` are as for [`super::prepare`].
-    pub fn combine(
-        &self,
-        sorted: Matrix,
-        residual: Option<Matrix>,
-        out: Matrix,
-        squares: Option<Ptr>,
-        fp8: Option<Quantized>,
-    ) -> Call {
-        kernel!(
-            "combine",
-            VECS = out.width.div_ceil(8),
-            EXPERTS = self.experts,
+    /// Multiplies each tile by its expert's part of `w`, on any card. That of the `first` product
+    /// is gated by SiLU, and laid out by [`super::gated_row`].
+    pub fn product(&self, first: bool, a: Matrix, w: Matrix, out: Matrix) -> Call {
+        let (columns, stages) = (w.rows / self.experts, 4);
+        let kernel = kernel!(
+            "grouped",
+            N = columns,
+            K = a.width,
+            ROWS = self.tile(),
             TOP_K = self.top_k,
-            RESIDUAL = residual.is_some(),
-            FP8 = fp8.is_some()
-        )
-        .spread(
-            32 * self.rows,
-            args![out, squares, fp8, residual, sorted, self.scratch, self.counts, self.rows],
-        )
+            GATED = first,
+            STAGES = stages,
+        );
+        let blocks = self.tiled_rows() / self.tile() * columns.div_ceil(128);
+        kernel
+            .shared(stages * (self.tile() + 128) * 80)
+            .launch([blocks, 1, 1], 128, args![out, a, w, *self])
+            .doing(Work::product(
+                Operand::Bf16(a),
+                Operand::Bf16(w),
+                Some(*self),
+                [Operand::Bf16(out)],
+            ))
     }
 }
 
-/// Multiplies each tile of `a` by its expert's part of `w`, on any card. With a `gate`, that part
-/// is laid out by [`super::gated_row`].
-pub fn grouped(
-    a: Matrix,
-    w: Matrix,
-    groups: Groups,
-    gate: Option<Activation>,
+impl Field for Groups {
+    fn write(&self, out: &mut Vec<u8>) {
+        let [table, lists, _] = self.sizes();
+        let [lists, shares] = [table, table + lists].map(|bytes| self.ptr.offset(bytes));
+        out.extend(fields![self.ptr, lists, shares, self.rows, self.experts]);
+    }
+}
+
+/// Adds each row's `parts` to `residual`, which may be `out`. `squares` and `fp8` are as for
+/// [`super::prepare`].
+pub fn combine(
+    parts: Matrix,
+    residual: Option<Matrix>,
     out: Matrix,
+    squares: Option<Ptr>,
+    fp8: Option<Quantized>,
 ) -> Call {
-    let (columns, stages) = (w.rows / groups.experts, 4);
-    let kernel = kernel!(
-        "grouped",
-        N = columns,
-        K = a.width,
-        ROWS = groups.tile,
-        GATED = gate.is_some(),
-        ACTIVATION = gate.unwrap_or_default(),
-        STAGES = stages,
-    );
-    let blocks = a.rows / groups.tile * columns.div_ceil(128);
-    kernel
-        .shared(stages * (groups.tile + 128) * 80)
-        .launch([blocks, 1, 1], 128, args![out, a, w, groups.table])
-        .doing(Work::product(
-            Operand::Bf16(a),
-            Operand::Bf16(w),
-            Some(groups),
-            [Operand::Bf16(out)],
-        ))
+    kernel!(
+        "combine",
+        VECS = out.width.div_ceil(8),
+        PARTS = parts.rows / out.rows,
+        RESIDUAL = residual.is_some(),
+        FP8 = fp8.is_some()
+    )
+    .spread(32 * out.rows, args![out, squares, fp8, residual, parts, out.rows])
 }

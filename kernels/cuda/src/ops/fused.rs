@@ -1,21 +1,16 @@
-use super::{Activation, Tiling};
+use super::{Activation, Groups, Selection, Tiling, tiling::loaded_rows};
 use crate::{
     Call, Matrix, Operand, Ptr, Quantized, Squares, Target, Work,
     call::{args, fields, kernel},
+    padded,
     tile_map::TileMap,
     view::L2_BYTES,
 };
 
-/// Rows that are sorted by expert, in whole tiles.
-#[derive(Debug, Clone, Copy)]
-pub struct Groups {
-    /// `u32`s: the number of tiles in use, then each one's expert.
-    pub table: Ptr,
-    pub experts: usize,
-    /// Without those that fill tiles up.
-    pub rows: usize,
-    /// 64 or 128 rows.
-    pub tile: usize,
+/// Where the fused product's weight keeps the row for `column` of its result, so that each lane of a
+/// tensor core ends up with eight neighbouring columns.
+pub fn dealt_row(column: usize) -> usize {
+    column / 32 * 32 + column % 8 / 2 * 8 + column % 32 / 8 * 2 + column % 2
 }
 
 /// Attention over the SID prefix, done by the product that makes its queries, keys and values. The
@@ -39,6 +34,11 @@ impl Attending<'_> {
         matches!(head_dim, 32 | 64) && head_dim * steps <= 64 * 5
     }
 
+    /// How many of a head's three are multiplied: with one position to attend to, queries do not count.
+    pub fn parts(&self) -> usize {
+        if self.earlier.is_empty() { 2 } else { 3 }
+    }
+
     fn fields(self) -> Vec<u8> {
         let Self { scale, ancestors: (ancestors, stride), earlier, kept, .. } = self;
         let earlier: Vec<u8> = earlier.iter().flat_map(|step| fields![*step]).collect();
@@ -50,17 +50,25 @@ impl Attending<'_> {
 #[derive(Debug, Clone, Copy)]
 pub struct Fused<'a> {
     pub a: Operand,
-    /// In the precision of `a`, with rows padded to eight. With `groups`, one expert after another.
+    /// In the precision of `a`, for a result padded to 32 columns. Each column's place is its
+    /// [`dealt_row`], before any gating or heads. With `groups`, one expert after another.
     pub w: Operand,
     /// The squares of `a`, and the norm's epsilon. Its gain is part of `w`.
     pub norm: Option<(Squares, f32)>,
-    /// One row of bf16.
+    /// One row of bf16. A gated product has none.
     pub bias: Option<Ptr>,
     pub activation: Activation,
     pub gated: bool,
     /// It may be `out`.
     pub residual: Option<Matrix>,
+    /// Up to [`Fused::MOST_PARTS`] rows for each of the result's, which are added to it.
+    pub parts: Option<Matrix>,
+    /// If `gated`, this is the experts' first product. Otherwise it is their second, and follows that
+    /// one, at once or after one that runs `beside` it.
     pub groups: Option<Groups>,
+    /// Whether it follows the experts' first product and shares no result with it. It then does not
+    /// wait for that one, and takes the multiprocessors that it leaves.
+    pub beside: bool,
     pub attending: Option<Attending<'a>>,
     pub tiling: Tiling,
     /// Starts at the last rows, which the kernel before has left in L2 if it ended there.
@@ -72,9 +80,14 @@ pub struct Fused<'a> {
     pub out_fp8: Option<Quantized>,
     /// A part for each tile of columns.
     pub out_squares: Option<Ptr>,
+    /// See [`Selection::summaries`]. Only of a plain product, in tiles of whole runs.
+    pub summaries: Option<Ptr>,
 }
 
 impl Fused<'_> {
+    /// More would not fit the registers.
+    pub const MOST_PARTS: usize = 4;
+
     /// The plain product, as yet with no result.
     pub fn new(a: Operand, w: Operand, tiling: Tiling) -> Self {
         Self {
@@ -88,11 +101,14 @@ impl Fused<'_> {
             activation: Activation::Identity,
             gated: false,
             residual: None,
+            parts: None,
             groups: None,
+            beside: false,
             attending: None,
             out: None,
             out_fp8: None,
             out_squares: None,
+            summaries: None,
         }
     }
 
@@ -105,10 +121,20 @@ impl Fused<'_> {
         let Self { a, w, norm, bias, residual, groups, tiling, out, out_fp8, out_squares, .. } =
             self;
         let columns = w.rows() / groups.map_or(1, |groups| groups.experts);
-        let (loaded, (stages, shared)) = (tiling.loaded(a.rows()), tiling.stages(a.rows()));
-        let tiles = tiling.tiles(a.rows(), columns);
+        let columns = self.attending.map_or(columns, |head| columns / 3 * head.parts());
+        let (rows, gathers) =
+            (groups.map_or(a.rows(), |of| of.tiled_rows()), groups.filter(|_| self.gated));
         let paired = self.attending.is_some_and(|head| head.halved && !head.earlier.is_empty());
-        let tiles = tiles >> u8::from(paired);
+        // Only a block that defers walks over pairs of tiles.
+        let tiling = Tiling {
+            defer: tiling.defer || paired || groups.is_some() && tiling.cluster > 1,
+            ..tiling
+        };
+        // No row chooses an expert twice.
+        let loaded = loaded_rows(groups.map_or(rows, |groups| groups.rows), tiling.warpgroups);
+        let steps = a.width().div_ceil(if a.fp8().is_some() { 128 } else { 64 });
+        let (stages, shared) = tiling.stages(loaded, steps);
+        let (tiles, defer) = (tiling.tiles(rows, columns) >> u8::from(paired), tiling.defer);
         let narrow = tiling.narrow(columns);
         // A row of many tiles reads `a` again over several waves. What the next kernel reads is
         // kept unless it is more than L2 holds, and the next step's keys and values are not.
@@ -123,17 +149,23 @@ impl Fused<'_> {
             "fused",
             N = columns,
             K = a.width(),
+            WIDTH = padded(out.map_or(out_fp8.unwrap_or_default().width, |out| out.width)),
             FP8_SPAN = a.fp8().map_or(0, |q| q.span),
             PARTIALS = norm.map_or(0, |(squares, _)| squares.parts),
             BIAS = bias.is_some(),
             ACTIVATION = self.activation,
             GATED = self.gated,
             RESIDUAL = residual.is_some(),
-            GROUPED = groups.is_some(),
+            PARTS = self.parts.map_or(0, |parts| parts.rows / rows),
+            PARTS_STRIDE = self.parts.map_or(0, |parts| parts.stride),
+            GROUPED = groups.map_or(0, |groups| groups.top_k),
+            GATHER = gathers.is_some(),
+            BESIDE = self.beside,
             PREFIX = self.attending.map_or(0, |attending| attending.earlier.len() + 1),
             OUT_BF16 = out.is_some(),
             OUT_FP8 = out_fp8.is_some(),
             OUT_SQUARES = out_squares.is_some(),
+            SUMMARY = self.summaries.map_or(0, |_| Selection::SUMMARY),
             WARPGROUPS = tiling.warpgroups,
             COLUMNS = tiling.columns,
             CLUSTER = tiling.cluster,
@@ -141,36 +173,44 @@ impl Fused<'_> {
             NARROW = narrow,
             BRIEF_A = brief_a,
             BRIEF_OUT = brief_out,
-            DEFER = tiling.defer,
+            DEFER = defer,
             LOADED = loaded,
             STAGES = stages,
         );
         let (squares, eps) = norm.map(|(squares, eps)| (squares.ptr, eps)).unzip();
-        let (w_most, table) = (w.fp8().map(|q| q.scales()), groups.map(|groups| groups.table));
+        let (w_most, gathered) = (w.fp8().map(|q| q.scales()), gathers.and(a.bf16()));
         let rest = fields![
             a.fp8(),
+            gathered,
             w_most,
             squares,
             bias,
             residual,
+            self.parts,
             out,
             out_fp8,
             out_squares,
-            table,
-            a.rows(),
+            self.summaries,
+            groups,
+            rows,
             usize::from(self.backwards),
             eps,
             self.attending.map_or(vec![0; 4], Attending::fields)
         ];
         let args =
             args![TileMap::new(a, loaded), TileMap::new(w, tiling.columns / tiling.cluster), rest];
-        let blocks = tiles.min(target.multiprocessors / tiling.cluster * tiling.cluster);
-        let others = [residual, out, self.attending.and_then(|attending| attending.kept)];
+        let at_once = target.multiprocessors / tiling.cluster * tiling.cluster;
+        let across = columns.div_ceil(tiling.columns);
+        let grid = match groups {
+            _ if defer => [tiles.min(at_once), 1, 1],
+            Some(_) => [across, tiles / across, 1],
+            None => [tiles / across, across, 1],
+        };
+        let others =
+            [residual, self.parts, out, self.attending.and_then(|attending| attending.kept)];
         let others = others.into_iter().flatten().map(Operand::Bf16);
-        let work = Work::product(a, w, groups, others.chain(out_fp8.map(Operand::Fp8)));
-        kernel
-            .shared(shared)
-            .launch([blocks, 1, 1], 128 * (tiling.warpgroups + 1), args)
-            .doing(work)
+        let read = if self.attending.is_some() { w.with_rows(columns) } else { w };
+        let work = Work::product(a, read, groups, others.chain(out_fp8.map(Operand::Fp8)));
+        kernel.shared(shared).launch(grid, 128 * (tiling.warpgroups + 1), args).doing(work)
     }
 }

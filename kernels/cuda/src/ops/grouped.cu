@@ -1,23 +1,29 @@
-// The experts' products on the tensor cores of any card from sm_80 on. Rows are sorted by expert in
-// whole tiles, so a block multiplies one tile of rows by 128 rows of one expert's matrix.
+// The experts' products on the tensor cores of any card from sm_80 on. A block multiplies one tile of
+// an expert's rows by 128 rows of its matrix. The first product, which is GATED, gathers its rows and
+// leaves them in tiles; the second weighs each and writes it where its choice is.
 #include "activation.cuh"
 #include "fragment.cuh"
+#include "groups.cuh"
 
 constexpr int COLUMNS = 128, DEPTH = 32, STRIDE = DEPTH + 8, STEPS = ceil_div(K, DEPTH);
 constexpr int THREADS = 128, FRAGMENTS = ROWS / 32, STAGE = (ROWS + COLUMNS) * STRIDE;
 
-// `groups` holds the number of row tiles, then each one's expert.
-extern "C" __global__ void __launch_bounds__(THREADS) grouped(Matrix out, Matrix a, Matrix w, const u32* groups) {
+extern "C" __global__ void __launch_bounds__(THREADS) grouped(Matrix out, Matrix a, Matrix w, Groups groups) {
   extern __shared__ Vec dynamic_shared[];
   bf16* tiles = reinterpret_cast<bf16*>(dynamic_shared);
   begin();
   u32 tile = blockIdx.x / ceil_div(N, COLUMNS), column = blockIdx.x % ceil_div(N, COLUMNS) * COLUMNS;
-  if (tile >= groups[0]) return;
-  u64 row = u64(tile) * ROWS, w_row = u64(groups[1 + tile]) * N + column;
+  if (tile >= groups.tiles()) return;
+  Group group = groups.group(tile);
+  u32 row = tile * ROWS, w_row = group.expert * N + column;
+  __shared__ u32 choices[ROWS];
+  if (threadIdx.x < ROWS) choices[threadIdx.x] = groups.choice(group, threadIdx.x);
+  __syncthreads();
+  auto source = [&](int r) { return r >= group.count ? NONE : GATED ? Groups::row_of<TOP_K>(choices[r]) : row + r; };
   auto fetch = [&](int step) {
     bf16* to = tiles + step % STAGES * STAGE;
     if (step < STEPS) {
-      copy_tile<ROWS, DEPTH, THREADS>(to, a, row, step * DEPTH, ROWS, K - step * DEPTH);
+      gather_tile<ROWS, DEPTH, THREADS>(to, a, source, step * DEPTH, K - step * DEPTH);
       copy_tile<COLUMNS, DEPTH, THREADS>(to + ROWS * STRIDE, w, w_row, step * DEPTH, N - column, K - step * DEPTH);
     }
     commit_copies();
@@ -48,11 +54,13 @@ extern "C" __global__ void __launch_bounds__(THREADS) grouped(Matrix out, Matrix
   UNROLL for (int f = 0; f < FRAGMENTS; ++f)
     UNROLL for (int r = 0; r < 2; ++r)
       UNROLL for (int v = 0; v < (GATED ? 1 : 2); ++v) {
+        u32 within = warp_row + 16 * f + 8 * r + lane / 4;
+        float share = GATED ? 1.f : groups.share(choices[within]);
         Vec x = gather_block(vec_of([&](int i) {
           auto sum = [&](int block) { return sums[f][4 * block + 2 * r + i % 2]; };
-          return GATED ? activation<ACTIVATION>(sum(i / 2 * 2)) * sum(i / 2 * 2 + 1) : sum(4 * v + i / 2);
+          return GATED ? activation<SILU>(sum(i / 2 * 2)) * sum(i / 2 * 2 + 1) : share * sum(4 * v + i / 2);
         }));
         u32 c = (column + warp_column) / (GATED ? 2 : 1) + 32 * v + lane % 4 * 8;
-        if (c < (GATED ? N / 2 : N)) out.store(row + warp_row + 16 * f + 8 * r + lane / 4, c, x);
+        if (within < group.count && c < (GATED ? N / 2 : N)) out.store(GATED ? row + within : choices[within], c, x);
       }
 }

@@ -158,9 +158,9 @@ merge(const __grid_constant__ Candidates c, u32* survivors, const u32* next_firs
   search.offer_all();
   u32 kept = min(search.cut(), c.rules(first_row).cap);
   if (PRUNE) kept = prune(c.parts, kept);
+  u32* out = survivors + u64(blockIdx.x) * KEPT * SURVIVOR_WORDS;
   for (u32 rank = threadIdx.x; rank < KEPT; rank += THREADS) {
     u64 entry = rank < kept ? pool[rank] : NONE;
-    u32* out = survivors + (u64(blockIdx.x) * KEPT + rank) * SURVIVOR_WORDS;
-    write_survivor(c, next_first, first_row + row_of(entry), slot_of(entry), rank < kept ? key_of(entry) : -INF, out);
+    write_survivor(c, next_first, first_row + row_of(entry), slot_of(entry), rank < kept ? key_of(entry) : -INF, out, rank);
   }
 }

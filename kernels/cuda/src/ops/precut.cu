@@ -1,5 +1,6 @@
-// Selection, stage one: the only pass over the logits. A block takes a beam, and leaves its
-// log-softmax normaliser and the highest key in each chunk of its candidates.
+// Selection, stage one: the only pass over the logits, or over the SUMMARY of each run of them that
+// the head has left. A block takes a beam, and leaves its log-softmax normaliser and the highest key
+// in each chunk of its candidates.
 #include "candidates.cuh"
 
 // A running log-sum-exp of logits times `sharpness`. The peak starts finite so that -INF logits add
@@ -30,14 +31,6 @@ struct Normalizer {
   }
 };
 
-DEVICE float highest(const Vec& x) {
-  u32 a, b;
-  asm("max.bf16x2 %0, %1, %2;" : "=r"(a) : "r"(x.pair[0]), "r"(x.pair[1]));
-  asm("max.bf16x2 %0, %1, %2;" : "=r"(b) : "r"(x.pair[2]), "r"(x.pair[3]));
-  asm("max.bf16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
-  return fmaxf(low(a), high(a));
-}
-
 // Each chunk's highest merit. Only the first PEAKS chunks can have candidates.
 constexpr int PEAKS = DENSE ? ceil_div(LOGITS, RUN) : CHUNKS;
 __shared__ float peaks[PEAKS];
@@ -51,10 +44,10 @@ DEVICE void note_peak(u32 column, float peak) {
   if (column % RUN == 0 && column < LOGITS) peaks[column / RUN] = peak;
 }
 
-DEVICE float normalize(const Candidates& c, u32 row) {
+DEVICE float normalize(const Candidates& c, const float2* summaries, u32 row) {
   Normalizer normalizer{SCALED ? c.parts.sharpness : 1.f};
   constexpr int BATCH = lesser(8, ceil_div(LOGITS, 8 * THREADS));
-  for (u32 first = 0; !LEGAL && first < LOGITS; first += 8 * THREADS * BATCH) {
+  for (u32 first = 0; !LEGAL && !SUMMARY && first < LOGITS; first += 8 * THREADS * BATCH) {
     Vec x[BATCH];
     auto column = [&](int i) { return first + 8 * (i * THREADS + threadIdx.x); };
     UNROLL for (int i = 0; i < BATCH; ++i) x[i] = c.eight(row, column(i));
@@ -66,6 +59,17 @@ DEVICE float normalize(const Candidates& c, u32 row) {
     }
     normalizer.raise(top);
     UNROLL for (int i = 0; i < 8 * BATCH; ++i) normalizer.add(element(x[i / 8], i % 8));
+  }
+  constexpr int RUNS = SUMMARY ? LOGITS / greater(SUMMARY, 1) : 0, EACH = PLAIN && SUMMARY ? RUN / greater(SUMMARY, 1) : 1;
+#pragma unroll 4
+  for (u32 first = EACH * threadIdx.x; first < RUNS; first += EACH * THREADS) {
+    float top = -INF;
+    UNROLL for (u32 run = first; run < first + EACH; ++run) {
+      auto [peak, sum] = run < RUNS ? summaries[u64(row) * RUNS + run] : float2{-INF, 0.f};
+      normalizer.raise(peak), normalizer.sum += sum * normalizer.below_peak(peak);
+      top = fmaxf(top, peak);
+    }
+    if (PLAIN) peaks[first / EACH] = c.scaled(top);
   }
   for (u32 slot = threadIdx.x; LEGAL && slot < c.beam(row)[CHILDREN]; slot += THREADS) {
     float logit = c.logit(row, c.code(row, slot));
@@ -108,7 +112,7 @@ DEVICE bool outranked(float peak) {
   return above >= MOST;
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS) precut(const __grid_constant__ Candidates c) {
+extern "C" __global__ void __launch_bounds__(THREADS) precut(const __grid_constant__ Candidates c, const float2* summaries) {
   begin();
   u32 row = blockIdx.x, children = c.beam(row)[CHILDREN], tail = c.beam(row)[TAIL];
   const Rules& rules = c.rules(row);
@@ -117,7 +121,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) precut(const __grid_consta
   u32 lone = forced ? rules.prefix[lesser(STEP, LEVELS - 1)] : 0;
   Row of = {children || !forced ? c.real(row, KEY) : -INF};
   if (of.offset > -INF) {
-    if (children || tail < SUFFIX) of.offset -= of.normalizer = normalize(c, row);
+    if (children || tail < SUFFIX) of.offset -= of.normalizer = normalize(c, summaries, row);
     if (!children && tail < SUFFIX)
       of.offset += c.term(of, low(*c.logits.at(row, c.suffix[tail])), c.seen_from(row, c.suffix[tail]) & 1);
     if (BOOST) of.offset += ((children ? 0.f : c.parts.boost) - c.parts.earlier_boost) * c.real(row, BEST);

@@ -1,40 +1,76 @@
-// Picks each row's experts, and counts each expert's rows. A thread takes a row; a block counts in
-// shared memory first, so that global atomics are few.
+// Picks each row's experts and lists each expert's choices. LANES lanes take a row. A block counts in
+// shared memory first, so that global atomics are few. The block that ends last cuts the lists into
+// tiles, and clears `counts`: one for each expert, and one of blocks that have ended.
 #include "activation.cuh"
-#include "choice.cuh"
+#include "groups.cuh"
 
-extern "C" __global__ void route(Choice* choices, u32* counts, Matrix logits, const float* bias, u32 rows) {
+constexpr int LANES = lesser(ceil_pow2(ceil_div(EXPERTS, 8)), 32);
+
+struct Choice {
+  u32 expert = NONE;
+  float share = 0.f, merit = -INF;
+};
+
+// Gives every lane the row's choices. Even a row of NaNs gets distinct experts that exist.
+DEVICE void choose(Choice (&chosen)[TOP_K], Matrix logits, const float* bias, u32 row) {
+  Choice best[TOP_K + 1];
+  _Pragma("unroll 1") for (u32 first = threadIdx.x % LANES * 8; first < EXPERTS; first += 8 * LANES) {
+    Vec x = logits.load(row, first);
+    UNROLL for (int i = 0; i < 8; ++i) {
+      float share = sigmoid(element(x, i));
+      Choice choice = {first + i, share, first + i < EXPERTS ? fmaxf(share + bias[first + i], -3e38f) : -INF};
+      UNROLL for (int k = TOP_K - 1; k >= 0; --k)
+        if (choice.merit > best[k].merit) best[k + 1] = best[k], best[k] = choice;
+    }
+  }
+  best[TOP_K] = {};
+  UNROLL for (Choice& choice : chosen) {
+    choice.expert = best[0].merit == max_lanes<LANES>(best[0].merit) ? best[0].expert : NONE;
+    UNROLL for (int d = LANES / 2; d; d /= 2) choice.expert = min(choice.expert, __shfl_xor_sync(WARP, choice.expert, d));
+    choice.share = __shfl_sync(WARP, best[0].share, choice.expert / 8, LANES);
+    if (choice.expert == best[0].expert)
+      UNROLL for (int k = 0; k < TOP_K; ++k) best[k] = best[k + 1];
+  }
+}
+
+DEVICE void cut_into_tiles(Groups groups, const u32* counts) {
+  u32 lane = threadIdx.x, before = 0;
+  _Pragma("unroll 1") for (u32 expert = lane; expert - lane < EXPERTS; expert += 32) {
+    u32 count = expert < EXPERTS ? counts[expert] : 0, tiles = (count + TILE - 1) / TILE, through = sum_through_lane(tiles);
+    _Pragma("unroll 1") for (u32 t = 0; t < tiles; ++t) groups.table[1 + before + through - tiles + t] = {expert, t * TILE, min(count - t * TILE, TILE)};
+    before += __shfl_sync(WARP, through, 31);
+  }
+  if (lane == 0) groups.table->count = before, groups.table[1 + before] = {};
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS) route(Groups groups, u32* counts, Matrix logits, const float* bias) {
   __shared__ u32 local[EXPERTS];
-  for (u32 e = threadIdx.x; e < EXPERTS; e += blockDim.x) local[e] = 0;
+  auto each_expert = [](auto f) { _Pragma("unroll 1") for (u32 e = threadIdx.x; e < EXPERTS; e += THREADS) f(e); };
+  each_expert([&](u32 e) {
+    local[e] = 0;
+    asm volatile("prefetch.global.L2 [%0];" ::"l"(bias + e));
+  });
   __syncthreads();
   begin();
-  u64 row = thread_index();
-  // Even a row of NaNs ends with experts that exist.
-  Choice best[TOP_K];
-  float merit[TOP_K], total = 0.f;
-  UNROLL for (int k = 0; k < TOP_K; ++k) best[k] = {u32(k), 0, 0.f}, merit[k] = -INF;
-  if (row < rows) {
-#pragma unroll 8
-    for (int first = 0; first < EXPERTS; first += 8) {
-      Vec x = logits.load(row, first);
-      UNROLL for (int i = 0; i < 8; ++i) {
-        if (first + i >= EXPERTS) break;
-        Choice choice = {u32(first + i), 0, sigmoid(element(x, i))};
-        float value = choice.share + bias[first + i];
-        UNROLL for (int k = TOP_K - 1; k >= 0; --k)
-          if (value > merit[k]) {
-            if (k + 1 < TOP_K) best[k + 1] = best[k], merit[k + 1] = merit[k];
-            best[k] = choice, merit[k] = value;
-          }
-      }
-    }
-    UNROLL for (Choice& choice : best) total += choice.share, choice.place = atomicAdd(&local[choice.expert], 1);
-  }
+  u32 row = thread_index() / LANES, ranks[TOP_K];
+  bool leads = row < groups.rows && threadIdx.x % LANES == 0, alone = gridDim.x == 1;
+  Choice chosen[TOP_K];
+  choose(chosen, logits, bias, min(row, groups.rows - 1));
+  float total = 0.f;
+  UNROLL for (int k = 0; k < TOP_K; ++k) total += chosen[k].share, ranks[k] = leads ? atomicAdd(&local[chosen[k].expert], 1) : 0;
   __syncthreads();
-  for (u32 e = threadIdx.x; e < EXPERTS; e += blockDim.x)
-    if (local[e]) local[e] = atomicAdd(&counts[e], local[e]);
-  __syncthreads();
-  if (row >= rows) return;
+  if (!alone) each_expert([&](u32 e) { local[e] = local[e] ? atomicAdd(&counts[e], local[e]) : 0; }), __syncthreads();
   UNROLL for (int k = 0; k < TOP_K; ++k)
-    choices[row * TOP_K + k] = {best[k].expert, best[k].place + local[best[k].expert], best[k].share / total};
+    if (u32 expert = chosen[k].expert; leads) {
+      groups.lists[u64(expert) * groups.rows + ranks[k] + (alone ? 0 : local[expert])] = row * TOP_K + k;
+      groups.shares[row * TOP_K + k] = chosen[k].share * reciprocal(total);
+    }
+  if (!alone) {
+    u32 ended = 0;
+    if (threadIdx.x == 0) asm volatile("atom.acq_rel.gpu.inc.u32 %0, [%1], %2;" : "=r"(ended) : "l"(counts + EXPERTS), "r"(gridDim.x - 1) : "memory");
+    if (!__syncthreads_or(ended == gridDim.x - 1)) return;
+    each_expert([&](u32 e) { local[e] = atomicExch(&counts[e], 0); });
+    __syncthreads();
+  }
+  if (threadIdx.x < 32) cut_into_tiles(groups, local);
 }

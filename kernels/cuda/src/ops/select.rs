@@ -78,6 +78,9 @@ impl Parts {
 pub struct Selection {
     /// `rows` for each request.
     pub logits: Matrix,
+    /// For each [`Selection::SUMMARY`] logits, two f32: the highest, and the sum of exponentials below
+    /// that. They are of no use with a temperature, or if `legal`.
+    pub summaries: Option<Ptr>,
     pub beams: Beams,
     pub rows: usize,
     pub kept: usize,
@@ -113,6 +116,8 @@ struct Chunks {
 }
 
 impl Selection {
+    pub const SUMMARY: usize = 128;
+
     /// Enough chunks that the best `kept` candidates seldom share one, and no more.
     fn chunks(&self) -> Chunks {
         let logits = self.logits.width;
@@ -146,6 +151,12 @@ impl Selection {
     pub fn calls(self) -> [Call; 2] {
         let Self { logits, beams, rows, kept, suffix, parts, .. } = self;
         let chunks = self.chunks();
+        let plain = chunks.dense && parts.repetition.is_none() && !parts.sample;
+        let summaries = self.summaries.filter(|_| !plain || chunks.run >= Self::SUMMARY);
+        let threads = match summaries {
+            Some(_) if plain => (chunks.count / 4).next_power_of_two().clamp(32, 256),
+            _ => chunks.threads,
+        };
         let (edges, next_first, next_codes) = match self.children {
             Children::All { next_codes } => ([None; 3], None, next_codes),
             Children::Catalog { codes, places, best, next_first } => {
@@ -189,7 +200,8 @@ impl Selection {
             "precut",
             LEGAL = self.legal,
             MOST = parts.most().unwrap_or(0),
-            THREADS = chunks.threads
+            SUMMARY = summaries.map_or(0, |_| Self::SUMMARY),
+            THREADS = threads
         );
         let (pool, quota) = ((2 * kept).next_power_of_two().max(2048), parts.quota);
         let Quota { most, depth, rows: prefixes } = quota.unwrap_or_default();
@@ -214,8 +226,8 @@ impl Selection {
         let merge_args = args![candidates.clone(), self.survivors, next_first];
         [
             precut
-                .launch([logits.rows, 1, 1], chunks.threads, args![candidates])
-                .doing(Work::moving([Operand::Bf16(logits)])),
+                .launch([logits.rows, 1, 1], threads, args![candidates, summaries])
+                .doing(Work::moving(summaries.is_none().then_some(Operand::Bf16(logits)))),
             merge.shared(8 * pool + tallies).launch([logits.rows / rows, 1, 1], 1024, merge_args),
         ]
     }

@@ -1,12 +1,18 @@
 //! Narrows the fused product's tiles down to a few, from a model of the card, so that it needs none
 //! to compile. Timing decides among those.
 
+use super::Selection;
 use crate::Target;
 
-/// Shared memory for aligning the tiles and for their barriers.
-pub(super) const SHARED_REST: usize = 1024 + 1024;
+/// Shared memory for the tiles' barriers.
+pub(super) const SHARED_REST: usize = 1024;
 /// What is left of a Hopper block's, after the fused product's static arrays too.
 pub(super) const SHARED_TILES: usize = 227 * 1024 - SHARED_REST - 1024;
+
+/// The rows of a tile that are loaded: the copy engine is no faster on rows that do not exist.
+pub(super) fn loaded_rows(rows: usize, warpgroups: usize) -> usize {
+    rows.max(8).next_power_of_two().min(64 * warpgroups)
+}
 
 /// The part of a product that its tile depends on.
 #[derive(Debug, Clone, Copy, Default)]
@@ -19,8 +25,12 @@ pub struct Workload {
     pub fp8: bool,
     /// For attention, the columns of a tile.
     pub head_tile: Option<usize>,
-    /// For experts, the rows of a tile, which dispatch has settled.
+    /// For experts, the rows of a tile, which routing has settled.
     pub group_tile: Option<usize>,
+    /// Whether [`super::Fused::parts`] take some of the registers.
+    pub adds_parts: bool,
+    /// Whether it writes [`super::Fused::summaries`].
+    pub summarizes: bool,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -37,11 +47,13 @@ pub struct Tiling {
 
 impl Tiling {
     pub fn all(work: Workload) -> impl Iterator<Item = Self> {
-        let shapes = [(2, 2), (2, 1), (1, 1)].into_iter().filter(move |&(warpgroups, cluster)| {
-            work.group_tile.is_none_or(|rows| cluster == 1 && rows == 64 * warpgroups)
+        let shapes = [(2, 2), (2, 1), (1, 1)].into_iter().filter(move |&(warpgroups, _cluster)| {
+            work.group_tile.is_none_or(|rows| rows == 64 * warpgroups)
         });
-        let unit = work.head_tile.unwrap_or(if work.gated { 64 } else { 32 });
-        let widths = (unit..=work.head_tile.unwrap_or(256)).rev().filter(move |n| n % unit == 0);
+        let unit = if work.summarizes { Selection::SUMMARY } else { 32 << u8::from(work.gated) };
+        let unit = work.head_tile.unwrap_or(unit);
+        let widest = work.head_tile.unwrap_or(if work.adds_parts { 128 } else { 256 });
+        let widths = (unit..=widest).rev().filter(move |n| n % unit == 0);
         shapes
             .flat_map(move |(warpgroups, cluster)| {
                 widths.clone().map(move |columns| Self {
@@ -54,23 +66,17 @@ impl Tiling {
             .map(move |tiling| Self { defer: tiling.waves(work) > 1, ..tiling })
     }
 
-    pub fn choose(work: Workload) -> Self {
-        Self::all(work)
-            .min_by_key(|tiling| tiling.cycles(work))
-            .expect("dispatch has tiles of 64 or 128 rows")
-    }
-
-    /// This tile, and up to two that the model cannot tell from it. They have as many columns, unless
-    /// `any_width`.
-    pub fn and_rivals(self, work: Workload, any_width: bool) -> Vec<Self> {
-        let close = |other: &Self| {
-            (any_width || other.columns == self.columns)
-                && other.cycles(work) * 4 <= self.cycles(work) * 5
+    /// The best tile by the model, and up to two that it cannot tell from that one. They have as many
+    /// columns, unless `any_width`.
+    pub fn likeliest(work: Workload, any_width: bool) -> Vec<Self> {
+        let mut ranked =
+            Vec::from_iter(Self::all(work).map(|tiling| (tiling.cycles(work), tiling)));
+        ranked.sort_by_key(|&(cycles, _)| cycles);
+        let (least, best) = ranked[0];
+        let close = |&(cycles, other): &(usize, Self)| {
+            (any_width || other.columns == best.columns) && cycles * 4 <= least * 5
         };
-        let mut rivals: Vec<_> = Self::all(work).filter(close).collect();
-        rivals.sort_by_key(|&tiling| (tiling != self, tiling.cycles(work)));
-        rivals.truncate(3);
-        rivals
+        ranked.into_iter().filter(close).take(3).map(|(_, tiling)| tiling).collect()
     }
 
     pub(super) fn tiles(self, rows: usize, columns: usize) -> usize {
@@ -89,18 +95,12 @@ impl Tiling {
         self.tiles(work.rows, work.columns).div_ceil(Target::USUAL_MULTIPROCESSORS)
     }
 
-    /// The rows of a tile that are loaded: the copy engine is no faster on rows that do not exist.
-    pub(super) fn loaded(self, rows: usize) -> usize {
-        rows.max(8).next_power_of_two().min(64 * self.warpgroups)
-    }
-
     /// How many steps are in flight, and the shared memory for that.
-    pub(super) fn stages(self, rows: usize) -> (usize, usize) {
-        let (stage, beyond) = (
-            128 * (self.loaded(rows) + self.columns),
-            128 * (64 * self.warpgroups - self.loaded(rows)),
-        );
+    pub(super) fn stages(self, loaded: usize, steps: usize) -> (usize, usize) {
+        let (stage, beyond) =
+            (128 * (loaded + self.columns), 128 * (64 * self.warpgroups - loaded));
         let stages = ((SHARED_TILES - beyond) / stage).min(16);
+        let stages = if self.defer { stages } else { stages.min(steps.max(2)) };
         (stages, stages * stage + beyond + SHARED_REST)
     }
 
@@ -108,7 +108,7 @@ impl Tiling {
     /// Under the card's power limit, what is read costs time even where it is not the bound.
     pub fn cycles(self, work: Workload) -> usize {
         let Self { warpgroups, columns, cluster, .. } = self;
-        let (rows, waves) = (self.loaded(work.rows), self.waves(work));
+        let (rows, waves) = (loaded_rows(work.rows, warpgroups), self.waves(work));
         let bound = (2 * warpgroups * columns)
             .max(warpgroups * (64 + columns))
             .max(9 * (rows + columns) / 4);

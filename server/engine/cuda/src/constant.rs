@@ -3,7 +3,11 @@
 
 use recogem_contract::{Boost, Contract, RelativeBias};
 
-use crate::kernels::{Matrix, Operand, Ptr, Quantized, ops::gated_row, padded};
+use crate::kernels::{
+    Matrix, Operand, Ptr, Quantized,
+    ops::{dealt_row, gated_row},
+    padded,
+};
 
 #[derive(Debug, Clone, PartialEq, Eq, Hash)]
 pub enum Constant {
@@ -78,6 +82,8 @@ pub struct Weight {
     /// The bits of a factor that is folded in too.
     pub factor: Option<u32>,
     pub fp8: bool,
+    /// Whether its rows are where Hopper's products want them; see [`dealt_row`].
+    pub dealt: bool,
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Eq, Hash)]
@@ -128,7 +134,8 @@ impl Weight {
 
     /// The rows of one expert, or of the whole, with their padding.
     pub fn rows(&self, contract: &Contract) -> usize {
-        padded(self.outputs(contract)) * self.order.parts()
+        self.outputs(contract).next_multiple_of(if self.dealt { 32 } else { 8 })
+            * self.order.parts()
     }
 
     pub fn view(&self, contract: &Contract, ptr: Ptr) -> Operand {
@@ -143,18 +150,19 @@ impl Weight {
 
     /// For each tensor, pairs of its row and that row's place here.
     pub fn moves(&self, contract: &Contract) -> Vec<Vec<[u32; 2]>> {
+        let deal = |column| if self.dealt { dealt_row(column) } else { column };
         if let Order::Picked(rows) = &self.order {
-            return vec![rows.iter().zip(0..).map(|(&from, to)| [from, to]).collect()];
+            return vec![rows.iter().zip(0..).map(|(&from, to)| [from, deal(to) as u32]).collect()];
         }
         let ([experts, saved, _], rows) = (self.saved(contract), self.rows(contract));
         let outputs = self.outputs(contract);
         let place = |stacked: usize| {
             let (expert, row) = (stacked / saved, stacked % saved);
-            let (part, column) = (row / outputs, row % outputs);
+            let (part, column) = (row / outputs, deal(row % outputs));
             let within = match self.order {
                 Order::Gated => gated_row(column) + 8 * part,
                 Order::Heads(size) => (column / size * 3 + part) * size + column % size,
-                Order::AsSaved | Order::Picked(_) => row,
+                Order::AsSaved | Order::Picked(_) => column,
             };
             (expert * rows + within) as u32
         };

@@ -8,7 +8,7 @@ use recogem_engine::{MAX_EXCLUDED, Size};
 use crate::{
     kernels::{
         Matrix, Product, Target,
-        ops::{Beams, Rules},
+        ops::{Beams, Groups, Rules},
     },
     prefill::Prefilled,
 };
@@ -89,7 +89,7 @@ impl Layout {
             input_words,
             output_words,
             output: reserve(4 * output_words),
-            expert_counts: reserve(4 * experts.max().unwrap_or(0)),
+            expert_counts: reserve(experts.max().map_or(0, Groups::counts_bytes)),
             blas: reserve(if target.hopper { 0 } else { Product::WORKSPACE }),
             kept: kept
                 .map(|(name, width)| (name.clone(), reserve(Matrix::bytes(most, width))))

@@ -43,11 +43,9 @@ impl Batch<'_> {
                 let columns = input.id_bounds.len();
                 words[sequence.ids + row * columns..][..len * columns]
                     .copy_from_slice(&events.ids[..len * columns]);
-                for event in 0..len {
-                    words[sequence.ages + row + event] = (len - 1 - event) as u32;
-                    words[sequence.places + row + event] = (token + event) as u32;
-                    words[at.positions + token + event] = (token + event - first) as u32;
-                }
+                count_from(0, words[sequence.ages + row..][..len].iter_mut().rev());
+                count_from(token, words[sequence.places + row..][..len].iter_mut());
+                count_from(token - first, words[at.positions + token..][..len].iter_mut());
                 if input.dense_width > 0 {
                     let dense: &mut [bf16] = bytemuck::cast_slice_mut(&mut words[sequence.dense..]);
                     let to = dense.chunks_mut(Matrix::stride(input.dense_width)).skip(row);
@@ -117,16 +115,14 @@ impl Batch<'_> {
     }
 }
 
+fn count_from<'a>(first: usize, words: impl Iterator<Item = &'a mut u32>) {
+    words.enumerate().for_each(|(i, word)| *word = (first + i) as u32);
+}
+
 /// One request's survivors of the last step, which are sorted with the dead last.
 pub fn unpack(levels: usize, survivors: &[u32]) -> Ranking {
-    let rows = survivors.chunks(Beams::result_words(levels));
-    let mut ranking = Ranking {
-        codes: Vec::with_capacity(rows.len() * levels),
-        scores: Vec::with_capacity(rows.len()),
-    };
-    for row in rows.take_while(|row| f32::from_bits(row[0]).is_finite()) {
-        ranking.scores.push(f32::from_bits(row[0]));
-        ranking.codes.extend_from_slice(&row[1..]);
-    }
-    ranking
+    let (scores, codes) = survivors.split_at(survivors.len() / Beams::result_words(levels));
+    let scores: &[f32] = bytemuck::cast_slice(scores);
+    let alive = scores.iter().take_while(|score| score.is_finite()).count();
+    Ranking { codes: codes[..alive * levels].to_vec(), scores: scores[..alive].to_vec() }
 }

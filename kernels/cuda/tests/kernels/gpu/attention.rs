@@ -1,6 +1,7 @@
 use recogem_kernels_cpu as cpu;
 use recogem_kernels_cuda::{Call, Operand, Squares, Target, ops::*};
 
+use super::rows::dealt;
 use crate::rig::{Host, Rig};
 
 const LENS: [usize; 5] = [1, 200, 0, 64, 333];
@@ -67,7 +68,11 @@ fn attend(rig: &Rig, case: Case, call: Option<&dyn Fn(Attention) -> Call>) {
     let projection = sources.as_ref().map(|(x, w)| {
         let parts = (0..5 * rows).map(|i| mean_square(x, i % rows) * x.width as f32 / 5.0);
         let squares = Squares { ptr: rig.raw(&Vec::from_iter(parts)), parts: 5 };
-        Projection { rows: rig.put(x), weights: rig.put(w), norm: Some((squares, 0.5)) }
+        Projection {
+            rows: rig.put(x),
+            weights: rig.put(&dealt(w, false)),
+            norm: Some((squares, 0.5)),
+        }
     });
     // Some keys stand so far out that the softmax must move its reference, and f32 would overflow.
     let k = Host::from_fn(tokens, k.width, |row, c| {
@@ -176,13 +181,17 @@ fn hopper_attention() {
         (Case { project: Some(300), kind: Queries::Beams(150), head_dim: 128, ..PLAIN }, (2, 128)),
         (Case { kind: Queries::Beams(1), head_dim: 128, heads: 22, prefix: 1, ..PLAIN }, (1, 128)),
         (Case { kind: Queries::Beams(1), heads: 6, fp8: true, ..PLAIN }, (1, 64)),
+        (Case { spikes: true, prefix: 2, ..PLAIN }, (1, 128)),
         (CAUSAL, (4, 64)),
         (Case { head_dim: 128, ..ENCODER }, (1, 64)),
     ] {
         // So few blocks that each takes many pieces.
         let target = Target { multiprocessors: 3, ..rig.target };
-        let tiling = AttentionTiling { warpgroups, keys };
-        attend(&rig, case, Some(&|attention| attention.hopper(target, tiling)));
+        let splits = warpgroups == 1 && case.project.is_none() && case.kind != ENCODER.kind;
+        for split in [false, true].into_iter().take(1 + usize::from(splits)) {
+            let tiling = AttentionTiling { warpgroups, keys, split };
+            attend(&rig, case, Some(&|attention| attention.hopper(target, tiling)));
+        }
     }
     attend(&rig, Case { heads: 6, prefix: 3, fp8: true, ..PLAIN }, None);
 }

@@ -1,7 +1,7 @@
 use recogem_kernels_cpu as cpu;
-use recogem_kernels_cuda::{Operand, Ptr, Quantized, ops::*};
+use recogem_kernels_cuda::{Operand, Ptr, Quantized, Squares, Target, ops::*};
 
-use super::rows::squares;
+use super::rows::{dealt, squares};
 use crate::rig::{BF16, FP8, Host, Rig};
 
 #[derive(Debug, Clone, Copy, PartialEq)]
@@ -21,71 +21,71 @@ fn layer(rig: &Rig, path: Path, [rows, width, hidden, experts, top_k]: [usize; 5
             Operand::Bf16(rig.put(&rig.random(rows, depth, deviation)))
         }
     };
-    let (up, down) = (weight(experts * 2 * hidden, width), weight(experts * width, hidden));
-    let (x, residual, bias) = (
-        rig.random(rows, width, 2.0),
-        rig.random(rows, width, 0.1),
-        rig.random(1, experts, 0.2).values,
-    );
-    let logits = rig.random(rows, experts, 2.0);
-
-    let routing = Routing {
-        rows,
-        experts,
-        top_k,
-        counts: rig.raw(&vec![0u32; experts]),
-        scratch: Ptr::default(),
+    let [ups, downs] =
+        [hidden, width].map(|n| if path == Path::Portable { n } else { n.next_multiple_of(32) });
+    let (up, down) = (weight(experts * 2 * ups, width), weight(experts * downs, hidden));
+    let (residual, bias) = (rig.random(rows, width, 0.1), rig.random(1, experts, 0.2).values);
+    let input = match fp8 {
+        true => Operand::Fp8(rig.random_fp8(rows, width, 64, 1.0)),
+        false => Operand::Bf16(rig.put(&rig.random(rows, width, 1.0))),
     };
-    let routing = Routing { scratch: rig.poison(routing.scratch_bytes()), ..routing };
-    let (groups, places) = (routing.groups(), routing.sorted_rows());
-    let sorted = rig.blank_in(places, width, fp8.then_some(Quantized::whole(width)));
-    let (results, out, sums) =
-        (rig.blank(places, width), rig.blank(rows, width), rig.poison(4 * rows));
+    let (x, logits) = (rig.get_in(input), rig.random(rows, experts, 2.0));
+
+    let groups = Groups { rows, experts, top_k, ptr: Ptr::default() };
+    let groups = Groups { ptr: rig.poison(groups.bytes()), ..groups };
+    let counts = rig.raw(&vec![0u8; Groups::counts_bytes(experts)]);
+    let between = rig.blank_in(groups.tiled_rows(), hidden, fp8.then_some(64));
+    let (parts, out, sums) =
+        (rig.blank(groups.choices(), width), rig.blank(rows, width), rig.poison(4 * rows));
     let out_fp8 = fp8.then(|| rig.blank_fp8(rows, width, Quantized::whole(width)));
-    let mut calls = vec![
-        routing.route(rig.put(&logits), rig.raw(&bias)),
-        routing.dispatch(rig.put(&x), Some(1e-6), sorted),
-    ];
-    if let (Path::Portable, Operand::Bf16(sorted), Operand::Bf16(up), Operand::Bf16(down)) =
-        (path, sorted, up, down)
-    {
-        let between = rig.blank(places, hidden);
+    let mut calls = vec![groups.route(rig.put(&logits), rig.raw(&bias), counts)];
+    let mut normed = x.clone();
+    if path == Path::Portable {
+        let [input, up, between, down] = [input, up, between, down].map(|of| of.bf16().unwrap());
         calls.extend([
-            grouped(sorted, up, groups, Some(Activation::Silu), between),
-            grouped(between, down, groups, None, results),
+            groups.product(true, input, up, between),
+            groups.product(false, between, down, parts),
         ]);
     } else {
-        let tiling =
-            Tiling { warpgroups: groups.tile / 64, columns: 128, cluster: 1, defer: rows > 1 };
-        let (groups, between) = (Some(groups), rig.blank_in(places, hidden, fp8.then_some(64)));
-        let out = if let Operand::Bf16(matrix) = between { Some(matrix) } else { None };
+        let tiling = Tiling {
+            warpgroups: groups.tile() / 64,
+            columns: 128,
+            cluster: groups.tile() / 64,
+            defer: rows > 50,
+        };
         let first = Fused {
-            groups,
+            norm: Some((Squares { ptr: rig.raw(&squares(&x).values), parts: 1 }, 0.5)),
+            groups: Some(groups),
             gated: true,
             activation: Activation::Silu,
-            out,
+            out: between.bf16(),
             out_fp8: between.fp8(),
-            ..Fused::new(sorted, up, tiling)
+            ..Fused::new(input, up, tiling)
         };
+        let second =
+            Fused { groups: Some(groups), out: Some(parts), ..Fused::new(between, down, tiling) };
+        // So few blocks that each takes many tiles.
         calls.extend(
-            [first, Fused { groups, out: Some(results), ..Fused::new(between, down, tiling) }]
-                .map(|fused| fused.call(rig.target)),
+            [first, second].map(|fused| fused.call(Target { multiprocessors: 6, ..rig.target })),
         );
+        normed = Host::of(rows, width, |out| cpu::norm(x.view(), &vec![1.0; width], 0.5, out));
     }
-    calls.push(routing.combine(results, Some(rig.put(&residual)), out, Some(sums), out_fp8));
+    calls.push(combine(parts, Some(rig.put(&residual)), out, Some(sums), out_fp8));
     // Twice, since each routing relies on the one before to clear the counts.
     rig.run(&[calls.clone(), calls].concat());
 
-    let (up, down) = (rig.get_in(up), rig.get_in(down));
-    let normed = Host::of(rows, width, |out| cpu::norm(x.view(), &vec![1.0; width], 1e-6, out));
+    let (mut up, mut down) = (rig.get_in(up), rig.get_in(down));
+    if path != Path::Portable {
+        (up, down) = (dealt(&up, true), dealt(&down, false));
+    }
     let outputs: Vec<_> = (0..experts)
         .map(|e| {
             let up = Host::from_fn(2 * hidden, width, |r, c| {
-                up.row(e * 2 * hidden + gated_row(r % hidden) + r / hidden * 8)[c]
+                up.row(e * 2 * ups + gated_row(r % hidden) + r / hidden * 8)[c]
             });
             let (up, down) = (
                 cpu::Packed::new(up.view()),
-                cpu::Packed::new(down.view().row_range(e * width..(e + 1) * width)),
+                cpu::Packed::new(down.view().row_range(e * downs..e * downs + width)),
             );
             let ffn =
                 cpu::Ffn { up: &up, down: &down, activation: cpu::Activation::Silu, gated: true };
@@ -105,7 +105,9 @@ fn layer(rig: &Rig, path: Path, [rows, width, hidden, experts, top_k]: [usize; 5
 }
 
 fn layers(rig: &Rig, path: Path) {
-    for shape in [[1, 40, 24, 3, 1], [50, 136, 72, 53, 3], [700, 264, 200, 5, 2]] {
+    for shape in
+        [[1, 40, 24, 3, 1], [50, 136, 72, 53, 3], [700, 264, 200, 5, 2], [90, 264, 16, 300, 9]]
+    {
         layer(rig, path, shape);
     }
 }

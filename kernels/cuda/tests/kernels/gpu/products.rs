@@ -1,7 +1,7 @@
 use recogem_kernels_cpu as cpu;
 use recogem_kernels_cuda::{Call, Operand, Product, Quantized, Squares, Target, ops::*, padded};
 
-use super::rows::{ACTIVATIONS, gate, squares};
+use super::rows::{ACTIVATIONS, dealt, gate, squares, summaries};
 use crate::rig::{BF16, Host, Rig};
 
 fn linear(x: &Host, w: &Host, bias: Option<&Host>, residual: Option<&Host>) -> Host {
@@ -48,7 +48,8 @@ fn fused(
     let (normed, plus, out_fp8) =
         (case % 2 == 1, !gated && case % 4 != 3, span.is_some() || case == 2);
     let activation = (gated || !plus).then_some(ACTIVATIONS[case % 4]);
-    let (columns, deviation) = (padded(width) << u8::from(gated), (depth as f32).powf(-0.5));
+    let (columns, deviation) =
+        (width.next_multiple_of(32) << u8::from(gated), (depth as f32).powf(-0.5));
     let (a, w) = match span {
         None => [rig.random(rows, depth, 2.0), rig.random(columns, depth, deviation)]
             .map(|x| Operand::Bf16(rig.put(&x)))
@@ -63,8 +64,10 @@ fn fused(
     let parts = Host::from_fn(5, rows, |part, row| {
         x.row(row).iter().skip(part).step_by(5).map(|v| v * v).sum()
     });
-    let bias = (case % 5 == 2).then(|| rig.random(1, columns, 1.0));
+    let bias = (case % 3 == 2).then(|| rig.random(1, width, 1.0));
     let residual = plus.then(|| rig.random(rows, width, 1.0));
+    let added =
+        (plus && tiling.columns <= 160).then(|| rig.random(rows * (1 + case % 4), width, 1.0));
     let tiles = width.div_ceil(tiling.columns >> u8::from(gated));
     let out =
         residual.as_ref().map_or_else(|| rig.blank(rows, width), |residual| rig.put(residual));
@@ -74,6 +77,7 @@ fn fused(
         activation: activation.map(|pair| pair.0).unwrap_or_default(),
         gated,
         residual: plus.then_some(out),
+        parts: added.as_ref().map(|added| rig.put(added)),
         backwards: case > 4,
         out: Some(out),
         out_fp8: out_fp8.then(|| rig.blank_fp8(rows, width, tiling.columns >> u8::from(gated))),
@@ -86,7 +90,16 @@ fn fused(
     if normed {
         x = Host::of(rows, depth, |out| cpu::norm(x.view(), &vec![1.0; depth], 0.5, out));
     }
-    let sums = linear(&x, &rig.get_in(w), bias.as_ref(), residual.as_ref());
+    let residual = residual.map(|residual| {
+        let each = added.as_ref().map_or(0, |added| added.rows() / rows);
+        let part = |row, k, c| added.as_ref().unwrap().row(row * each + k)[c];
+        Host::from_fn(rows, width, |row, c| {
+            (0..each).fold(residual.row(row)[c], |sum, k| sum + part(row, k, c))
+        })
+    });
+    let mut w = dealt(&rig.get_in(w), gated);
+    w.values.truncate((width << u8::from(gated)) * depth);
+    let sums = linear(&x, &w, bias.as_ref(), residual.as_ref());
     let twin = match activation {
         Some((_, activation)) if gated => gate(&sums, width, activation),
         Some((_, activation)) => {
@@ -149,14 +162,30 @@ fn hopper_fused_in_fp8() {
 
 #[test]
 #[ignore = "needs a GPU"]
+fn hopper_sums_a_head_up() {
+    let rig = Rig::hopper();
+    for (rows, width, columns, defer) in [(300, 640, 256, true), (70, 256, 128, false)] {
+        let (x, w) = (rig.random(rows, 72, 1.0), rig.random(width, 72, 0.4));
+        let [a, dealt] = [&x, &dealt(&w, false)].map(|host| Operand::Bf16(rig.put(host)));
+        let (out, runs) = (rig.blank(rows, width), 2 * width / Selection::SUMMARY);
+        let (tiling, sums) =
+            (Tiling { warpgroups: 2, columns, cluster: 1, defer }, rig.poison(4 * rows * runs));
+        let fused = Fused { out: Some(out), summaries: Some(sums), ..Fused::new(a, dealt, tiling) };
+        rig.run(&[fused.call(Target { multiprocessors: 4, ..rig.target })]);
+        rig.get(out).matches(&linear(&x, &w, None, None), BF16, rows);
+        rig.floats(sums, rows, runs).matches(&summaries(&rig.get(out)), 1e-5, rows);
+    }
+}
+
+#[test]
+#[ignore = "needs a GPU"]
 fn hopper_attends_inside_the_projection() {
     let rig = Rig::hopper();
     for (rows, head_dim, steps, depth, [warpgroups, cluster]) in
         [(3, 32, 2, 40, [1, 1]), (600, 64, 3, 904, [2, 2]), (700, 128, 3, 200, [2, 2])]
     {
         let tile = head_dim.min(64);
-        let (width, tiling) =
-            (3 * head_dim, Tiling { warpgroups, columns: 3 * tile, cluster, defer: cluster > 1 });
+        let width = 3 * head_dim;
         let w = rig.random(3 * width, depth, (depth as f32).powf(-0.5));
         let (mut kept, mut projected) = (Vec::new(), Vec::new());
         for step in 0..steps {
@@ -173,11 +202,17 @@ fn hopper_attends_inside_the_projection() {
                 earlier: &kept,
                 kept: keeps,
             });
+            let columns = attending.unwrap().parts() * tile;
+            let tiling = Tiling { warpgroups, columns, cluster, defer: cluster > 1 };
             let fused = Fused {
                 attending,
                 out: Some(out),
                 out_fp8,
-                ..Fused::new(Operand::Bf16(rig.put(&x)), Operand::Bf16(rig.put(&w)), tiling)
+                ..Fused::new(
+                    Operand::Bf16(rig.put(&x)),
+                    Operand::Bf16(rig.put(&dealt(&w, false))),
+                    tiling,
+                )
             };
             rig.run(&[fused.call(Target { multiprocessors: 4, ..rig.target })]);
             kept.extend(keeps);

@@ -20,6 +20,23 @@ pub fn gate(wide: &Host, width: usize, activation: cpu::Activation) -> Host {
     })
 }
 
+/// Deals a weight's rows as the fused product wants them, or deals them back.
+pub fn dealt(w: &Host, gated: bool) -> Host {
+    let from = |row| match gated {
+        true => gated_row(dealt_row(row / 16 * 8 + row % 8)) + row % 16 / 8 * 8,
+        false => dealt_row(row),
+    };
+    Host::from_fn(w.rows(), w.width, |row, c| w.row(from(row))[c])
+}
+
+pub fn summaries(logits: &Host) -> Host {
+    let values = logits.values.chunks(Selection::SUMMARY).flat_map(|run| {
+        let peak = run.iter().copied().fold(f32::NEG_INFINITY, f32::max);
+        [peak, run.iter().map(|x| (x - peak.max(f32::MIN)).exp()).sum()]
+    });
+    Host { values: values.collect(), width: 2 * logits.width / Selection::SUMMARY }
+}
+
 pub fn squares(x: &Host) -> Host {
     Host::from_fn(x.rows(), 1, |row, _| x.row(row).iter().map(|v| v * v).sum())
 }

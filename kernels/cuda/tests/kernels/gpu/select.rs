@@ -4,6 +4,7 @@
 use recogem_kernels_cpu as cpu;
 use recogem_kernels_cuda::{Ptr, ops::*};
 
+use super::rows::summaries;
 use crate::rig::{Host, Rig};
 
 const LEVELS: usize = 3;
@@ -36,6 +37,7 @@ struct Case {
     mapped: bool,
     legal: bool,
     suffix: usize,
+    summarized: bool,
 }
 
 const DENSE: Case = Case {
@@ -46,6 +48,7 @@ const DENSE: Case = Case {
     mapped: false,
     legal: false,
     suffix: 0,
+    summarized: false,
 };
 
 fn select(rig: &Rig, case: Case, scores: Scores) {
@@ -124,6 +127,7 @@ fn select(rig: &Rig, case: Case, scores: Scores) {
         parts: Parts::default(),
         rules: rig.raw(&rules),
         lists: Ptr::default(),
+        summaries: case.summarized.then(|| rig.raw(&summaries(&logits).values)),
         last: false,
         survivors: rig.poison(4 * (10 + UNUSED) * BATCH * kept),
         scratch: Ptr::default(),
@@ -231,6 +235,17 @@ fn unconstrained() {
         Case { codes: 5, kept: 1, ..DENSE },
         Case { rows: 6, codes: 3, kept: 18, ..DENSE },
         Case { rows: 2, codes: 20_001, kept: 7, ..DENSE },
+    ]);
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn from_the_summaries_of_a_head() {
+    let case = Case { rows: 70, codes: 1152, kept: 20, summarized: true, ..DENSE };
+    on_all_scores(&[
+        case,
+        Case { rows: 2, codes: 257 * 128, kept: 7, ..case },
+        Case { children: Some(900), ..case },
     ]);
 }
 

@@ -155,7 +155,10 @@ impl<'a> Lowering<'a> {
             if self.lowered.remove(&node.name[..]) {
                 continue;
             }
-            let fused = self.attending(node).or_else(|| self.projecting(node));
+            let fused = self
+                .attending(node)
+                .or_else(|| self.projecting(node))
+                .or_else(|| self.shared_expert(node));
             let (name, value) = fused.unwrap_or_else(|| (&node.name, self.node(node)));
             let value = self.complete(name, value);
             self.values.insert(name, value);
@@ -180,13 +183,13 @@ impl<'a> Lowering<'a> {
                 self.linear(name, input, weights, biases, residual)
             }
             Op::Ffn { input, up, down, activation, gated, residual } => {
-                let hidden = self.ffn_up(input, up, *activation, *gated);
-                self.ffn_down(name, hidden, down, residual)
+                let (input, up) = (self.read(input), self.ffn_up(up, *activation, *gated));
+                let hidden = self.product(&input, up);
+                drop(input);
+                let down = self.ffn_down(name, down, residual);
+                self.product(&hidden, down)
             }
-            Op::Experts { input, router, router_bias, top_k, gate_up, down, residual } => {
-                let routed = self.route(input, router, router_bias, *top_k);
-                self.experts(name, routed, [gate_up, down], residual)
-            }
+            Op::Experts { .. } => self.experts(node, None),
             Op::Attention { query, head_dim, scale, context, prefix, causal, bias } => {
                 let heads = attention::Heads {
                     queries: self.read_matrix(query),

@@ -2,7 +2,7 @@
 
 use std::slice::from_ref;
 
-use recogem_contract::Activation;
+use recogem_contract::{Activation, Real, Softmax};
 
 use super::{Lowering, Value, readers::Wants, rows::kernel_activation};
 use crate::{
@@ -10,11 +10,13 @@ use crate::{
     constant::{Constant, Order, Weight},
     kernels::{
         self, Call, Matrix, Operand, Ptr,
-        ops::{self, Attending, Fused, Groups, Tiling, Workload},
+        ops::{self, Attending, Fused, Groups, Selection, Tiling, Workload},
     },
 };
 
 const CLASS: &str = "products";
+/// Fewer logits stay in L2, where selection reads them sooner than the head sums them up.
+const SUMMARIZED_LOGITS: usize = 1 << 24;
 
 /// `activation(input · weightᵀ + bias) + residual`.
 #[derive(Default)]
@@ -23,7 +25,11 @@ pub struct Product<'a> {
     pub bias: Option<Ptr>,
     pub activation: ops::Activation,
     pub residual: Option<Held<Matrix>>,
+    /// These are as in [`Fused`].
+    pub parts: Option<Matrix>,
     pub groups: Option<Groups>,
+    pub beside: bool,
+    pub summaries: Option<Ptr>,
     pub attending: Option<Attending<'a>>,
     /// The node whose result this is. A result that stays within its node has `wants` instead.
     pub name: Option<&'a str>,
@@ -33,6 +39,15 @@ pub struct Product<'a> {
 impl Product<'_> {
     fn gated(&self) -> bool {
         self.weight.order == Order::Gated
+    }
+
+    /// The rows that are multiplied, and those of the result.
+    fn rows(&self, a: Operand) -> [usize; 2] {
+        match self.groups {
+            Some(groups) if self.gated() => [groups.tiled_rows(); 2],
+            Some(groups) => [groups.tiled_rows(), groups.choices()],
+            None => [a.rows(); 2],
+        }
     }
 }
 
@@ -61,32 +76,31 @@ impl Lowering<'_> {
     }
 
     pub(super) fn ffn_up(
-        &mut self,
-        input: &str,
+        &self,
         up: &[String],
         activation: Activation,
         gated: bool,
-    ) -> Value {
-        let (input, activation) = (self.read(input), kernel_activation(activation));
-        let weight = self.weight(up, if gated { Order::Gated } else { Order::AsSaved });
-        self.product(
-            &input,
-            Product { weight, activation, wants: Wants::only(self.fp8), ..Product::default() },
-        )
+    ) -> Product<'static> {
+        Product {
+            weight: self.weight(up, if gated { Order::Gated } else { Order::AsSaved }),
+            activation: kernel_activation(activation),
+            wants: Wants::only(self.fp8),
+            ..Product::default()
+        }
     }
 
-    pub(super) fn ffn_down(
+    pub(super) fn ffn_down<'n>(
         &mut self,
-        name: &str,
-        hidden: Value,
+        name: &'n str,
         down: &String,
         residual: &Option<String>,
-    ) -> Value {
-        let (weight, residual) = (
-            self.weight(from_ref(down), Order::AsSaved),
-            residual.as_ref().map(|name| self.read_matrix(name)),
-        );
-        self.product(&hidden, Product { weight, residual, name: Some(name), ..Product::default() })
+    ) -> Product<'n> {
+        Product {
+            weight: self.weight(from_ref(down), Order::AsSaved),
+            residual: residual.as_ref().map(|name| self.read_matrix(name)),
+            name: Some(name),
+            ..Product::default()
+        }
     }
 
     /// Always in bf16: FP8 logits reorder the beam.
@@ -100,11 +114,25 @@ impl Lowering<'_> {
         let weight =
             Weight { order, factor: Some(scale.to_bits()), ..Weight::of(from_ref(weight)) };
         let input = self.read(input);
-        self.product(&input, Product { weight, wants: Wants::only(false), ..Product::default() })
+        let (rows, width) = (input.matrix().rows, weight.outputs(&plan.contract));
+        let summarizes = self.site.target.hopper
+            && self.flow.softmax != Softmax::Legal
+            && self.flow.steps[step].parts.temperature == Real::ONE
+            && width.is_multiple_of(Selection::SUMMARY)
+            && rows * width >= SUMMARIZED_LOGITS;
+        let summaries = summarizes.then(|| self.arena.bytes(8 * rows * width / Selection::SUMMARY));
+        let product = Product {
+            weight,
+            summaries: summaries.as_deref().copied(),
+            wants: Wants::only(false),
+            ..Product::default()
+        };
+        Value { summaries, ..self.product(&input, product) }
     }
 
     pub(super) fn product(&mut self, input: &Value, mut product: Product) -> Value {
         product.weight.gain = input.gain.clone();
+        product.weight.dealt = self.site.target.hopper;
         product.wants = product.name.map_or(product.wants, |name| self.wants(name));
         let contract = &self.site.plan.contract;
         let w =
@@ -112,7 +140,7 @@ impl Lowering<'_> {
         let (a, width) = (input.operand(product.weight.fp8), product.weight.outputs(contract));
         let out = product.wants.bf16.then(|| match product.name {
             Some(name) => self.result(name, product.residual.as_ref()),
-            None => self.matrix(a.rows(), width),
+            None => self.matrix(product.rows(a)[1], width),
         });
         match (a, w, out) {
             (Operand::Bf16(a), Operand::Bf16(w), Some(out)) if !self.site.target.hopper => {
@@ -131,18 +159,28 @@ impl Lowering<'_> {
         out: Option<Held<Matrix>>,
     ) -> Value {
         let Product { weight, bias, activation, residual, groups, wants, .. } = product;
-        let (contract, rows, gated) = (&self.site.plan.contract, a.rows(), product.gated());
+        let (contract, [rows, _], gated) =
+            (&self.site.plan.contract, product.rows(a), product.gated());
+        let parts = product.attending.map_or(weight.order.parts(), |head| head.parts());
         let work = Workload {
             rows,
-            columns: weight.rows(contract),
+            columns: weight.rows(contract) / weight.order.parts() * parts,
             depth: a.width(),
             gated,
             fp8: weight.fp8,
-            head_tile: if let Order::Heads(size) = weight.order { Some(3 * size) } else { None },
-            group_tile: groups.map(|groups| groups.tile),
+            head_tile: if let Order::Heads(size) = weight.order {
+                Some(parts * size)
+            } else {
+                None
+            },
+            group_tile: groups.map(|groups| groups.tile()),
+            summarizes: product.summaries.is_some(),
+            adds_parts: product.parts.is_some(),
         };
-        let tiling = Tiling::choose(work);
-        let (width, span) = (weight.outputs(contract), tiling.columns / weight.order.parts());
+        // Readers are compiled for the spans of scales and squares, which follow the tile's columns.
+        let tilings = Tiling::likeliest(work, !wants.fp8 && !wants.squares);
+        let tiling = tilings[0];
+        let (width, span) = (weight.outputs(contract), tiling.columns / parts);
         let fp8 = wants.fp8.then(|| self.quantized(rows, width, span));
         let squares = wants.squares.then(|| self.squares(rows, width.div_ceil(span)));
         let fused = Fused {
@@ -151,7 +189,10 @@ impl Lowering<'_> {
             activation: *activation,
             gated,
             residual: residual.as_deref().copied(),
+            parts: product.parts,
             groups: *groups,
+            beside: product.beside,
+            summaries: product.summaries,
             attending: product.attending,
             backwards: self.turn(),
             spent: input.is_last(weight.fp8),
@@ -160,8 +201,6 @@ impl Lowering<'_> {
             out_squares: squares.as_ref().map(|squares| squares.ptr),
             ..Fused::new(a, w, tiling)
         };
-        // Readers are compiled for the spans of scales and squares, which follow the tile's columns.
-        let tilings = tiling.and_rivals(work, fp8.is_none() && squares.is_none());
         self.emit(CLASS, fused.among(&tilings, self.site.target));
         Value { bf16: out, fp8, squares, ..Value::default() }
     }
@@ -170,7 +209,7 @@ impl Lowering<'_> {
         let &Product { bias, activation, groups, .. } = product;
         let gated = product.gated();
         if let Some(groups) = groups {
-            return self.emit(CLASS, ops::grouped(a, w, groups, gated.then_some(activation), out));
+            return self.emit(CLASS, groups.product(gated, a, w, out));
         }
         let wide = gated.then(|| self.matrix(a.rows, w.rows));
         let sums = wide.as_deref().copied().unwrap_or(out);

@@ -35,7 +35,7 @@ impl<'a> Lowering<'a> {
         self.lowered.insert(&attention.name);
         let input = self.read(input);
         // In bf16 whatever the step's precision: so small a product is bound by its start.
-        let weight = Weight { gain: input.gain.clone(), ..Weight::of(weights) };
+        let weight = Weight { gain: input.gain.clone(), dealt: true, ..Weight::of(weights) };
         let at = self.constant(Constant::Weight(weight.clone()));
         let Operand::Bf16(weights) = weight.view(&self.site.plan.contract, at) else {
             unreachable!("the weight is in bf16");

@@ -83,6 +83,10 @@ impl<'a> Readers<'a> {
                 op @ (Op::Linear { .. } | Op::Ffn { .. }) => {
                     Wants::only(self.fp8 && multiplies(op, name))
                 }
+                // The router reads bf16.
+                op @ Op::Experts { .. } => {
+                    Wants { fp8: self.fp8 && multiplies(op, name), ..Wants::only(false) }
+                }
                 _ => Wants::only(false),
             };
             wants = Wants {

@@ -4,12 +4,12 @@ use std::collections::BTreeMap;
 
 use recogem_contract::{Precision, Real, Softmax};
 
-use super::{Lowering, Step};
+use super::{Lowering, Step, Value};
 use crate::{
     arena::Held,
     constant::Constant,
     kernels::{
-        Matrix, Ptr,
+        Ptr,
         ops::{Beams, Children, Parts, Quota, Selection},
     },
     layout::first_beams,
@@ -34,7 +34,7 @@ impl Lowering<'_> {
                 None => self.walk(program, const { &BTreeMap::new() }),
             }
             let head = program.nodes.last().and_then(|head| self.values.remove(&head.name[..]));
-            beams = self.select(head.and_then(|head| head.bf16).expect("a step ends in its head"));
+            beams = self.select(head.expect("a step ends in its head"));
         }
     }
 
@@ -62,7 +62,7 @@ impl Lowering<'_> {
         }
     }
 
-    fn select(&mut self, logits: Held<Matrix>) -> Held<Beams> {
+    fn select(&mut self, logits: Value) -> Held<Beams> {
         let (plan, flow, Step { beams, rows }) = (self.site.plan, self.flow, self.step());
         let (levels, step) = (&plan.contract.levels, beams.step);
         let (kept, last) = (flow.steps[step].kept, self.is_last_step());
@@ -83,7 +83,8 @@ impl Lowering<'_> {
         };
         let words = |words| self.constant(Constant::Words(words));
         let selection = Selection {
-            logits: *logits,
+            logits: logits.matrix(),
+            summaries: logits.summaries.as_deref().copied(),
             beams,
             rows,
             kept,

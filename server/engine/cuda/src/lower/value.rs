@@ -5,7 +5,7 @@ use recogem_contract::{Node, Op};
 use super::{Lowering, readers::Wants};
 use crate::{
     arena::Held,
-    kernels::{Matrix, Operand, Quantized, Squares, ops},
+    kernels::{Matrix, Operand, Ptr, Quantized, Squares, ops},
 };
 
 #[derive(Clone, Default)]
@@ -13,6 +13,8 @@ pub struct Value {
     pub bf16: Option<Held<Matrix>>,
     pub fp8: Option<Held<Quantized>>,
     pub squares: Option<Held<Squares>>,
+    /// Of a head's logits.
+    pub summaries: Option<Held<Ptr>>,
     /// The parts of a norm that are left for the reader to apply.
     pub gain: Option<String>,
     pub eps: Option<f32>,
