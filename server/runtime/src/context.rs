@@ -123,7 +123,6 @@ impl Reader<'_> {
     fn pathway(&mut self, input: &Input, pathway: &Pathway) -> Result<Events, Error> {
         let names = input.fields.iter().map(|field| &field.name);
         let columns = named(&pathway.fields, names, "field").map_err(Error::Invalid)?;
-        let count = |column: &Column| column.ids.len() + column.items.len() + column.vectors.len();
         let len = columns.first().map_or(0, |column| count(column));
         let mut read = Vec::new();
         for (field, column) in input.fields.iter().zip(columns) {
@@ -167,6 +166,11 @@ impl Reader<'_> {
         };
         self.inputs().iter().map(pathway).collect::<Vec<_>>().join("; ")
     }
+}
+
+/// How many events a column has.
+pub(crate) fn count(column: &Column) -> usize {
+    column.ids.len() + column.items.len() + column.vectors.len()
 }
 
 /// A column that fits its field.

@@ -11,6 +11,7 @@
 //! knows a model only by its contract, and knows nothing of object stores or Kubernetes.
 
 mod admission;
+mod blocking;
 mod context;
 pub mod control;
 mod error;
@@ -34,24 +35,5 @@ pub use error::Error;
 pub use net::{Listeners, Options, Tls, Tokens, serve};
 pub use queue::Patience;
 pub use runtime::Runtime;
-pub use staged::StageError;
-pub use staged::artifacts;
+pub use staged::{StageError, artifacts};
 pub use versions::{Source, Switch, SwitchError};
-
-/// Runs long work where it holds up no request.
-async fn blocking<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> T {
-    match tokio::task::spawn_blocking(work).await.map_err(|error| error.try_into_panic()) {
-        Ok(result) => result,
-        Err(Ok(panic)) => std::panic::resume_unwind(panic),
-        // Tokio is shutting down, and is about to drop this task too.
-        Err(Err(_)) => std::future::pending().await,
-    }
-}
-
-/// Short work costs less than the trip to another thread.
-async fn blocking_if<T: Send + 'static>(
-    long: bool,
-    work: impl FnOnce() -> T + Send + 'static,
-) -> T {
-    if long { blocking(work).await } else { work() }
-}

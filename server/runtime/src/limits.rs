@@ -17,6 +17,14 @@ pub const MAX_USER: usize = 1024;
 pub const MAX_BODIES: usize = 128 << 20;
 /// A body of up to this many bytes is not large, so large ones cannot crowd it out.
 pub const SMALL_BODY: usize = 64 << 10;
+/// Bytes that all large calls take once they are parsed. A full body of one-digit IDs fits.
+pub const MAX_PARSED: usize = 512 << 20;
+/// Likewise a call that takes up to this many is not large.
+pub const SMALL_PARSED: usize = 2 << 20;
+/// Tensors of one call, in the Open Inference Protocol.
+pub const MAX_TENSORS: usize = 1024;
+/// Items, tokens or vectors of one such tensor, over all its rows.
+pub const MAX_EVENTS: usize = 1 << 20;
 /// Requests in progress on one HTTP/2 connection.
 pub const MAX_STREAMS: u32 = 1024;
 /// A connection is closed after this long without a request.

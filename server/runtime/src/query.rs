@@ -1,64 +1,79 @@
-//! From a request to a query: its flow, its context, and the rules that its search must keep.
+//! From a request to its ranked SIDs, by way of a query: its context, and the rules that its search
+//! must keep.
 
-use std::sync::{Arc, LazyLock};
+use std::sync::Arc;
 
 use recogem_api::v1::RecommendRequest;
 use recogem_catalog::{Catalog, Selection};
 use recogem_contract::{Flow, MAX_TOP_K, Mask};
-use recogem_engine::{Events, MAX_EXCLUDED, Query, Rules};
+use recogem_engine::{Events, MAX_EXCLUDED, Query, Ranking, Rules};
 use recogem_version::Version;
-use tokio::sync::Semaphore;
 use xxhash_rust::xxh3::Xxh3Default;
 
 use crate::{
     Error,
-    context::{Context, context},
+    blocking::Turns,
+    context::{Context, context, count},
     error::require,
     items::Wanted,
     limits::{MAX_EXCLUDE, MAX_USER},
     profile::Choice,
+    queue::Ticket,
     staged::Staged,
 };
 
-/// A request with more items or bytes of text than this is read off the async threads.
+/// A request with more values than this, or a quarter as many bytes of text, is read off the async
+/// threads.
 const LONG: usize = 4096;
 /// So is a filter over more items than this.
 const LARGE_CATALOG: usize = 1 << 16;
 
-pub(crate) struct Search {
-    pub query: Query,
+pub(crate) struct Ranked {
+    pub ranking: Ranking,
     pub wanted: Wanted,
     /// How many of the request's items the catalog lacks.
     pub unknown: usize,
 }
 
-pub(crate) async fn search(
+/// A request's SIDs on one version.
+pub(crate) async fn rank(
+    ticket: Ticket<'_>,
     staged: &Arc<Staged>,
     choice: Choice,
     request: &Arc<RecommendRequest>,
-) -> Result<Search, Error> {
-    let read = {
+) -> Result<Ranked, Error> {
+    static TURNS: Turns = Turns::new();
+    let Search { mut query, mut wanted, unknown, selection } = if is_long(request) {
         let (staged, request) = (staged.clone(), request.clone());
-        move || read(&staged.version, choice, &request)
+        TURNS.run(move || read(&staged.version, choice, &request)).await?
+    } else {
+        read(&staged.version, choice, request)?
     };
-    let long =
-        request.prompt().len() > LONG / 4 || request.history.len() + request.exclude.len() > LONG;
-    let (mut search, selection) = crate::blocking_if(long, read).await?;
     if let Some(selection) = selection {
         let mask = mask(&staged.version.catalog, selection).await;
-        search.query.rules.excluded.retain(|&place| mask.allows(place));
-        search.query.rules.mask = Some(mask.clone());
-        search.wanted.mask = Some(mask);
+        query.rules.excluded.retain(|&place| mask.allows(place));
+        query.rules.mask = Some(mask.clone());
+        wanted.mask = Some(mask);
     }
-    Ok(search)
+    let ranking = ticket.run(staged.clone(), choice.taken, query).await?;
+    Ok(Ranked { ranking, wanted, unknown })
 }
 
-/// All of a search but its mask, and what that is to be made from.
-fn read(
-    version: &Version,
-    choice: Choice,
-    request: &RecommendRequest,
-) -> Result<(Search, Option<Selection>), Error> {
+fn is_long(request: &RecommendRequest) -> bool {
+    let columns = request.features.values().flat_map(|pathway| pathway.fields.values());
+    let values = request.history.len() + request.exclude.len() + columns.map(count).sum::<usize>();
+    values > LONG || request.prompt().len() > LONG / 4
+}
+
+/// All of a search but its mask, which is to be made from `selection`.
+struct Search {
+    query: Query,
+    wanted: Wanted,
+    unknown: usize,
+    selection: Option<Selection>,
+}
+
+fn read(version: &Version, choice: Choice, request: &RecommendRequest) -> Result<Search, Error> {
     let (contract, catalog) = (&version.plan.contract, &version.catalog);
     // A request is judged by the flow that it asked for, and keeps that flow's rules.
     let (asked, flow) = (&contract.flows[choice.asked], &contract.flows[choice.taken]);
@@ -100,7 +115,7 @@ fn read(
     query
         .check(contract, flow, catalog.trie().items)
         .map_err(|why| Error::Invalid(why.to_string()))?;
-    Ok((Search { query, wanted, unknown }, selection))
+    Ok(Search { query, wanted, unknown, selection })
 }
 
 /// What meets the filters of the request and of its flow, if there is any filter.
@@ -117,22 +132,15 @@ fn selection(
 }
 
 async fn mask(catalog: &Arc<Catalog>, selection: Selection) -> Arc<Mask> {
-    // More at once than there are cores would only take memory, and time from requests.
-    static TURNS: LazyLock<Semaphore> = LazyLock::new(|| {
-        Semaphore::new(std::thread::available_parallelism().map_or(1, usize::from))
-    });
+    static TURNS: Turns = Turns::new();
     if catalog.available() <= LARGE_CATALOG {
         return catalog.mask(&selection);
     }
     if let Some(mask) = catalog.known_mask(&selection) {
         return mask;
     }
-    let (catalog, turn) = (catalog.clone(), TURNS.acquire().await);
-    crate::blocking(move || {
-        let _turn = turn;
-        catalog.mask(&selection)
-    })
-    .await
+    let catalog = catalog.clone();
+    TURNS.run(move || catalog.mask(&selection)).await
 }
 
 /// It depends on nothing but the request and the policy, so every replica draws the same.

@@ -11,19 +11,17 @@ use recogem_api::v1::{
     Outcome, RecommendManyRequest, RecommendManyResponse, RecommendRequest, RecommendResponse,
     outcome::Kind,
 };
-use recogem_engine::{Device, Ranking};
+use recogem_engine::Device;
 
 use crate::{
     Error, Patience,
     error::require,
-    items::Wanted,
     limits::MAX_MANY,
     live::{Live, Route},
     metrics::Metrics,
     profile::{Choice, Relief},
-    query::{Search, search},
-    queue::{Queue, Ticket},
-    staged::Staged,
+    query::{Ranked, rank},
+    queue::Queue,
     traffic::Traffic,
     versions::Shelf,
 };
@@ -171,23 +169,4 @@ impl Runtime {
         self.0.live.wait_out(&hold).await;
         Ok(response)
     }
-}
-
-pub(crate) struct Ranked {
-    pub ranking: Ranking,
-    pub wanted: Wanted,
-    /// How many of the request's items the catalog lacks.
-    pub unknown: usize,
-}
-
-/// A request's SIDs on one version.
-pub(crate) async fn rank(
-    ticket: Ticket<'_>,
-    staged: &Arc<Staged>,
-    choice: Choice,
-    request: &Arc<RecommendRequest>,
-) -> Result<Ranked, Error> {
-    let Search { query, wanted, unknown } = search(staged, choice, request).await?;
-    let ranking = ticket.run(staged.clone(), choice.taken, query).await?;
-    Ok(Ranked { ranking, wanted, unknown })
 }

@@ -7,6 +7,7 @@ use std::{
     time::{Duration, Instant},
 };
 
+use bytes::Bytes;
 use futures::{StreamExt, stream};
 use parking_lot::Mutex;
 use prost::Message;
@@ -16,7 +17,7 @@ use recogem_api::{
 };
 use recogem_contract::Digest;
 
-use crate::{Error, profile::Choice, queue::Queue, runtime::rank, staged::Staged};
+use crate::{Error, profile::Choice, query::rank, queue::Queue, staged::Staged};
 
 const REMEMBERED: usize = 256;
 /// Larger requests are not remembered.
@@ -27,7 +28,8 @@ const REPLAYS: usize = 4;
 #[derive(Default)]
 pub(crate) struct Traffic {
     counts: Mutex<BTreeMap<Digest, Counts>>,
-    recent: Mutex<VecDeque<Arc<RecommendRequest>>>,
+    /// As protobuf, since a parsed list of short IDs is up to twenty times as large.
+    recent: Mutex<VecDeque<Bytes>>,
 }
 
 /// Counts a request when it ends. One that its client gave up on counts if it was slow by then.
@@ -61,7 +63,8 @@ impl Traffic {
         most: usize,
     ) -> ShadowResponse {
         let recent: Vec<_> = self.recent.lock().iter().rev().take(most).cloned().collect();
-        let compare = |request: Arc<RecommendRequest>| async move {
+        let compare = |encoded: Bytes| async move {
+            let request = Arc::new(RecommendRequest::decode(encoded).expect("`finish` encoded it"));
             let replay = async |version: &Arc<Staged>| {
                 let choice = Choice::named(version.contract(), &request.profile).ok()?;
                 rank(queue.ticket(), version, choice, &request).await.ok()
@@ -84,14 +87,15 @@ impl Traffic {
 }
 
 impl Tally<'_> {
-    pub fn finish(mut self, request: &Arc<RecommendRequest>, error: Option<&Error>) {
+    pub fn finish(mut self, request: &RecommendRequest, error: Option<&Error>) {
         self.failed = Some(matches!(error, Some(Error::Engine(_))));
         if error.is_none() && request.encoded_len() <= LARGEST {
+            let encoded = request.encode_to_vec().into();
             let mut recent = self.traffic.recent.lock();
             if recent.len() == REMEMBERED {
                 recent.pop_front();
             }
-            recent.push_back(request.clone());
+            recent.push_back(encoded);
         }
     }
 }

@@ -95,7 +95,7 @@ impl Runtime {
         let freeing = mem::take(&mut *self.0.shelf.freeing.lock());
         futures::future::join_all(freeing).await;
         let (runtime, span) = (self.clone(), tracing::Span::current());
-        blocking(move || span.in_scope(|| runtime.stage_now(source))).await
+        blocking::run(move || span.in_scope(|| runtime.stage_now(source))).await
     }
 
     fn stage_now(&self, source: Source) -> Result<(), StageError> {
@@ -181,7 +181,7 @@ impl Runtime {
                 while Arc::strong_count(&dropped) > 1 && runtime.failure().is_none() {
                     tokio::time::sleep(Duration::from_millis(1)).await;
                 }
-                blocking(move || drop(dropped)).await;
+                blocking::run(move || drop(dropped)).await;
             }));
         }
     }

@@ -15,18 +15,12 @@ use hyper::{
     body::{Body as _, Incoming},
 };
 use recogem_api::trace;
-use tokio::{
-    sync::OwnedSemaphorePermit,
-    time::{Instant, timeout, timeout_at},
-};
+use tokio::time::{Instant, timeout, timeout_at};
 use tower::ServiceExt;
 use tracing::{Instrument, Span};
 
-use super::{Server, connection::Connection, wire};
-use crate::{
-    Error, blocking_if,
-    limits::{MAX_BODY, SMALL_BODY},
-};
+use super::{Server, connection::Connection, memory::Share, wire};
+use crate::{Error, limits::MAX_BODY};
 
 /// Probes and scrapers carry no token.
 const OPEN: [&str; 9] = [
@@ -80,31 +74,32 @@ async fn route(
     routes: Router,
     request: Request<Incoming>,
 ) -> Result<Response, Error> {
-    let (arrived, (head, body)) = (Instant::now(), request.into_parts());
+    let (arrived, (mut head, body)) = (Instant::now(), request.into_parts());
     if let Some(tokens) = &server.options.tokens
         && !OPEN.contains(&head.uri.path())
         && !tokens.admit(&head.headers)
     {
         return Err(unread(server, body, Error::Unauthenticated));
     }
+    let share = server.memory.share();
+    head.extensions.insert(share.clone());
     // Reflection alone is a conversation: its client waits for answers before it ends its body.
-    let (body, _memory) =
-        if protocol == Protocol::Grpc && head.uri.path().starts_with("/grpc.reflection.") {
-            (Body::new(body), None)
-        } else {
-            let patience = server.options.read_timeout;
-            let read = timeout(patience, read(server, body)).await;
-            let (bytes, memory) = read.map_err(|_| Error::SlowBody(patience.as_secs()))??;
-            // The route asks again, but only after the parsing that is most of a refusal's cost.
-            if QUEUED.iter().any(|end| head.uri.path().ends_with(end)) {
-                server.runtime.0.queue.room()?;
-            }
-            if protocol == Protocol::Grpc {
-                let (uri, frame) = (head.uri.clone(), bytes.clone());
-                blocking_if(memory.is_some(), move || wire::check(uri.path(), &frame)).await?;
-            }
-            (Body::from(bytes), memory)
-        };
+    let body = if protocol == Protocol::Grpc && head.uri.path().starts_with("/grpc.reflection.") {
+        Body::new(body)
+    } else {
+        let patience = server.options.read_timeout;
+        let read = timeout(patience, read(server, body, &share)).await;
+        let bytes = read.map_err(|_| Error::SlowBody(patience.as_secs()))??;
+        // The route asks again, but only after the parsing that is most of a refusal's cost.
+        if QUEUED.iter().any(|end| head.uri.path().ends_with(end)) {
+            server.runtime.0.queue.room()?;
+        }
+        if protocol == Protocol::Grpc {
+            let (uri, frame) = (head.uri.clone(), bytes.clone());
+            share.parse(move |share| share.claim(wire::check(uri.path(), &frame)?)).await?;
+        }
+        Body::from(bytes)
+    };
     let _working = connection.working();
     let deadline = deadline(&head.headers)?;
     let routed = routes.oneshot(Request::from_parts(head, body));
@@ -117,40 +112,25 @@ async fn route(
     Ok(response)
 }
 
-/// The whole body and, if it is large, its share of the memory for large bodies.
-async fn read(
-    server: &Server,
-    mut body: Incoming,
-) -> Result<(Bytes, Option<OwnedSemaphorePermit>), Error> {
+async fn read(server: &Server, mut body: Incoming, share: &Share) -> Result<Bytes, Error> {
     let too_large =
         || Error::TooLarge(format!("the request is past the limit of {MAX_BODY} bytes"));
     if body.size_hint().lower() > MAX_BODY as u64 {
         return Err(unread(server, body, too_large()));
     }
-    let (mut bytes, mut memory) = (Vec::new(), None::<OwnedSemaphorePermit>);
+    let mut bytes = Vec::new();
     while let Some(frame) = body.frame().await {
         let frame = frame.map_err(|_| Error::Invalid("the request's body broke off".into()))?;
         let Some(data) = frame.data_ref() else { continue };
         if bytes.len() + data.len() > MAX_BODY {
             return Err(unread(server, body, too_large()));
         }
-        if bytes.len() + data.len() > SMALL_BODY {
-            let more = server.bodies.clone().try_acquire_many_owned(data.len() as u32);
-            let Ok(more) = more else {
-                return Err(unread(
-                    server,
-                    body,
-                    Error::Overloaded("it holds too many large requests"),
-                ));
-            };
-            match &mut memory {
-                Some(memory) => memory.merge(more),
-                None => memory = Some(more),
-            }
+        if let Err(refusal) = share.claim_body(data.len()) {
+            return Err(unread(server, body, refusal));
         }
         bytes.extend_from_slice(data);
     }
-    Ok((bytes.into(), memory))
+    Ok(bytes.into())
 }
 
 /// Throws away the rest of a refused body. Most clients send all of it before they read, and would

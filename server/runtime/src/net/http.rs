@@ -16,7 +16,8 @@ use recogem_api::{
 use serde::{Serialize, de::DeserializeOwned};
 use serde_json::json;
 
-use crate::{Error, Runtime, blocking_if, json, limits::SMALL_BODY, staged::Staged};
+use super::memory::{self, Share};
+use crate::{Error, Runtime, json, staged::Staged};
 
 pub(super) fn routes(runtime: Runtime) -> Router {
     let metrics = async |State(runtime): State<Runtime>| {
@@ -48,10 +49,14 @@ impl<T: DeserializeOwned + Send + 'static> FromRequest<Runtime> for Json<T> {
     type Rejection = Error;
 
     async fn from_request(request: Request, runtime: &Runtime) -> Result<Self, Error> {
+        let share = Share::of(request.extensions());
         let body = Bytes::from_request(request, runtime).await;
         let body = body.map_err(|error| Error::Invalid(error.body_text()))?;
-        let parsed = blocking_if(body.len() > SMALL_BODY, move || json::parse(&body)).await;
-        parsed.map(Self).map_err(|error| runtime.refuse(error))
+        let parsed = share.parse(move |share| {
+            share.claim(memory::of_json(&body))?;
+            json::parse(&body)
+        });
+        parsed.await.map(Self).map_err(|error| runtime.refuse(error))
     }
 }
 

@@ -6,6 +6,7 @@ mod front;
 mod grpc;
 mod http;
 mod inference;
+mod memory;
 mod secrets;
 mod wire;
 
@@ -15,8 +16,8 @@ pub use secrets::{Tls, Tokens};
 use tokio::{net::TcpListener, time};
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
-use self::{connection::Connections, front::Protocol};
-use crate::{Runtime, limits::MAX_BODIES};
+use self::{connection::Connections, front::Protocol, memory::Memory};
+use crate::Runtime;
 
 pub struct Listeners {
     pub http: TcpListener,
@@ -58,8 +59,7 @@ struct Server {
     runtime: Runtime,
     options: Options,
     connections: Connections,
-    /// A permit for each byte that large bodies may hold.
-    bodies: Arc<tokio::sync::Semaphore>,
+    memory: Memory,
     tasks: TaskTracker,
     /// No more connections are accepted, and open ones close after their requests.
     draining: CancellationToken,
@@ -77,7 +77,7 @@ pub async fn serve(
         runtime,
         options,
         connections: Connections::default(),
-        bodies: Arc::new(tokio::sync::Semaphore::new(MAX_BODIES)),
+        memory: Memory::new(),
         tasks: TaskTracker::new(),
         draining: CancellationToken::new(),
     });

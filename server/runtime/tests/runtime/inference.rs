@@ -1,8 +1,13 @@
 //! The Open Inference Protocol's tensors for features and tokens. `tests/clients` runs Triton's
 //! own client.
 
+use recogem_api::inference::{
+    InferTensorContents, ModelInferRequest,
+    grpc_inference_service_client::GrpcInferenceServiceClient,
+    model_infer_request::InferInputTensor,
+};
 use recogem_engine::Events;
-use recogem_runtime::Options;
+use recogem_runtime::{Options, limits::MAX_LIST};
 use recogem_version::Version;
 use serde_json::{Value, json};
 
@@ -59,5 +64,34 @@ async fn each_row_of_masked_tokens_or_of_prompts_is_a_request() {
     for inputs in [tokens(), prompts()] {
         let queries = queries(models::with_tokens(), inputs).await;
         assert_eq!((&queries[0].ids[..], &queries[1].ids[..]), (&[1, 4, 10, 2][..], &[1, 2][..]));
+    }
+}
+
+#[tokio::test]
+async fn a_list_is_limited_for_each_row_and_must_fill_its_shape_exactly() {
+    let server = Server::start(Options::default()).await;
+    let mut client = GrpcInferenceServiceClient::new(server.channel().await);
+    for (rows, len, values, why) in [
+        (2, MAX_LIST, 2 * MAX_LIST, None),
+        (1, MAX_LIST + 1, MAX_LIST + 1, Some("a row is past the limit")),
+        (2, 2, 3, Some("it has 3 values, but its shape has 4")),
+        (2, 2, 9, Some("it has more values than its shape's 4")),
+    ] {
+        let contents = InferTensorContents { int_contents: vec![1; values], ..Default::default() };
+        let input = InferInputTensor {
+            name: "history".into(),
+            datatype: "INT32".into(),
+            shape: vec![rows as i64, len as i64],
+            contents: Some(contents),
+            ..Default::default()
+        };
+        let call = ModelInferRequest { inputs: vec![input], ..Default::default() };
+        let by_grpc =
+            client.model_infer(call).await.err().map(|status| status.message().to_owned());
+        let inputs = [tensor("history", "INT32", &[rows, len], json!(vec![1; values]))];
+        let (_, by_http) = send(server.post("/v2/models/m/infer", json!({"inputs": inputs}))).await;
+        assert_eq!(by_grpc.as_deref(), by_http["error"].as_str());
+        assert_eq!(by_grpc.is_some(), why.is_some(), "{by_grpc:?}");
+        assert!(by_grpc.unwrap_or_default().contains(why.unwrap_or_default()));
     }
 }

@@ -5,6 +5,7 @@ mod connections;
 mod control;
 mod fuzz;
 mod inference;
+mod memory;
 mod models;
 mod policies;
 mod ports;

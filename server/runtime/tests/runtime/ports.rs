@@ -7,10 +7,7 @@ use recogem_api::{
     control::{FenceRequest, runtime_client::RuntimeClient},
     v1::{RecommendManyRequest, RecommendResponse},
 };
-use recogem_runtime::{
-    Options,
-    limits::{MAX_BODIES, MAX_BODY},
-};
+use recogem_runtime::{Options, limits::MAX_BODY};
 use serde_json::json;
 use tonic::{Code, Status};
 use tonic_health::pb::{
@@ -99,6 +96,8 @@ async fn bad_grpc_requests_get_invalid_argument() {
         (vec![0x0a, 9], "not valid protobuf"),
         (vec![0x1a, 2, 1, 0x80], "not valid protobuf"),
         ([0x0a, 0].repeat(200_000), "`history` is past the limit"),
+        ([&[0x1a, 100][..], &[1; 100]].concat().repeat(1400), "`input_ids` is past the limit"),
+        ([0x0a, 0, 0x30, 1].repeat(140_000), "`history` is past the limit"),
         ([0x12, 0].repeat(300), "`features` is past the limit of 256 names"),
         (vec![0x30, 99], "`beam` must be"),
     ] {
@@ -188,21 +187,4 @@ async fn probes_tell_a_fence_from_a_fault() {
     server.spy.state().broken = true;
     assert_eq!(send(server.post("/v1/recommend", "{}")).await.0, 500);
     assert_eq!(probes().await, (500, 503));
-}
-
-#[tokio::test]
-async fn large_bodies_share_a_budget_that_small_ones_do_not_need() {
-    let patient = Options { read_timeout: Duration::from_secs(600), ..Options::default() };
-    let server = Server::start(patient).await;
-    let head = format!("POST /v1/recommend HTTP/1.1\r\ncontent-length: {MAX_BODY}\r\n\r\n");
-    let (unfinished, mut holders) = (head + &" ".repeat(MAX_BODY - 1), Vec::new());
-    for _ in 0..=MAX_BODIES / MAX_BODY {
-        holders.push(server.raw(&unfinished).await);
-    }
-    until(|| metric(&server.runtime, r#"refusals_total{reason="overloaded"}"#) >= 1.0).await;
-    assert_eq!(send(server.post("/v1/recommend", "{}")).await.0, 200);
-    drop(holders);
-    until(|| metric(&server.runtime, "connections") == 0.0).await;
-    let large = format!("{}{{}}", " ".repeat(MAX_BODY - 2));
-    assert_eq!(send(server.post("/v1/recommend", large)).await.0, 200);
 }

@@ -15,7 +15,11 @@ use super::{
     inputs::unsupported,
     tensor::{Data, Tensor},
 };
-use crate::{Error, Runtime, error::require, net::grpc::Reply};
+use crate::{
+    Error, Runtime,
+    error::require,
+    net::{grpc::Reply, memory::Share},
+};
 
 #[tonic::async_trait]
 impl GrpcInferenceService for Runtime {
@@ -49,9 +53,10 @@ impl GrpcInferenceService for Runtime {
     }
 
     async fn model_infer(&self, request: Request<ModelInferRequest>) -> Reply<ModelInferResponse> {
-        let request = request.into_inner();
+        let (share, request) = (Share::of(request.extensions()), request.into_inner());
         let (model_name, id) = (request.model_name.clone(), request.id.clone());
-        let answer = call(request).map_err(|error| self.refuse(error))?.run(self).await?;
+        let call = share.parse(|share| call(request, share)).await;
+        let answer = call.map_err(|error| self.refuse(error))?.run(self).await?;
         let describe = |tensor: &Tensor| InferOutputTensor {
             name: tensor.name.clone(),
             datatype: tensor.data.datatype().into(),
@@ -76,7 +81,7 @@ impl GrpcInferenceService for Runtime {
     }
 }
 
-fn call(request: ModelInferRequest) -> Result<Call, Error> {
+fn call(request: ModelInferRequest, share: &Share) -> Result<Call, Error> {
     let ModelInferRequest {
         model_version,
         parameters,
@@ -97,41 +102,34 @@ fn call(request: ModelInferRequest) -> Result<Call, Error> {
         return Err(unsupported(name));
     }
     let tensors = inputs.into_iter().enumerate().map(|(at, input)| {
-        let data = match raw.get(at) {
-            Some(raw) => Data::from_raw(&input.datatype, raw),
-            None => typed(&input.datatype, input.contents.unwrap_or_default()),
-        };
-        Tensor::new(input.name, &input.shape, data)
+        Tensor::read(input.name, &input.datatype, &input.shape, share, |most| match raw.get(at) {
+            Some(raw) => Data::from_raw(&input.datatype, raw, most),
+            None => typed(&input.datatype, input.contents.unwrap_or_default(), most),
+        })
     });
     let parameters = parameters.into_iter().map(|(name, parameter)| (name, value(parameter)));
     let outputs = outputs.into_iter().map(|output| output.name).collect();
-    Call::new(model_version, tensors.collect::<Result<_, _>>()?, parameters.collect(), outputs)
+    let tensors = tensors.collect::<Result<_, _>>()?;
+    Call::new(model_version, tensors, parameters.collect(), outputs, share)
 }
 
-fn typed(datatype: &str, contents: InferTensorContents) -> Result<Data, Error> {
+fn typed(datatype: &str, contents: InferTensorContents, most: usize) -> Result<Data, Error> {
     fn wide(values: Vec<impl Into<i128>>) -> impl Iterator<Item = i128> {
         values.into_iter().map(Into::into)
     }
     Ok(match Data::empty(datatype)? {
         Data::Integers(_) => {
             let signed = wide(contents.int_contents).chain(wide(contents.int64_contents));
-            Data::Integers(
-                signed
-                    .chain(wide(contents.uint_contents))
-                    .chain(wide(contents.uint64_contents))
-                    .collect(),
-            )
+            let unsigned = wide(contents.uint_contents).chain(wide(contents.uint64_contents));
+            Data::Integers(signed.chain(unsigned).take(most).collect())
         }
         Data::Floats(_) => {
             let doubles = contents.fp64_contents.into_iter().map(|x| x as f32);
-            Data::Floats(contents.fp32_contents.into_iter().chain(doubles).collect())
+            Data::Floats(contents.fp32_contents.into_iter().chain(doubles).take(most).collect())
         }
         Data::Texts(_) => {
-            let texts = contents
-                .bytes_contents
-                .into_iter()
-                .map(String::from_utf8)
-                .collect::<Result<_, _>>();
+            let texts = contents.bytes_contents.into_iter().take(most).map(String::from_utf8);
+            let texts = texts.collect::<Result<_, _>>();
             Data::Texts(texts.map_err(|_| Error::Invalid("its values are not UTF-8".into()))?)
         }
     })

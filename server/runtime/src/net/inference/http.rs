@@ -4,7 +4,7 @@
 use std::collections::BTreeMap;
 
 use axum::{
-    Router,
+    Extension, Router,
     body::Bytes,
     extract::{Path, State},
     http::{HeaderMap, StatusCode, header::CONTENT_TYPE},
@@ -19,11 +19,14 @@ use super::{
     tensor::{Data, Tensor},
 };
 use crate::{
-    Error, Runtime, blocking_if,
+    Error, Runtime,
     error::require,
     json,
     limits::SMALL_BODY,
-    net::http::{Json, live, ready},
+    net::{
+        http::{Json, live, ready},
+        memory::Share,
+    },
 };
 
 const JSON_LENGTH: &str = "inference-header-content-length";
@@ -117,21 +120,29 @@ struct Wishes {
 async fn infer(
     State(runtime): State<Runtime>,
     Path(model): Path<Model>,
+    Extension(share): Extension<Share>,
     headers: HeaderMap,
     body: Bytes,
 ) -> Result<Response, Error> {
-    let read = blocking_if(body.len() > SMALL_BODY, move || read(model.version, &headers, &body));
+    let read = share.parse(move |share| read(model.version, &headers, &body, share));
     let (call, wishes) = read.await.map_err(|error| runtime.refuse(error))?;
     Ok(write(model.name, call.run(&runtime).await?, wishes))
 }
 
-fn read(version: String, headers: &HeaderMap, body: &[u8]) -> Result<(Call, Wishes), Error> {
+fn read(
+    version: String,
+    headers: &HeaderMap,
+    body: &[u8],
+    share: &Share,
+) -> Result<(Call, Wishes), Error> {
     let length = headers
         .get(JSON_LENGTH)
         .map_or(Some(body.len()), |value| value.to_str().ok()?.parse().ok());
     let parts = length.and_then(|length| body.split_at_checked(length));
     let (head, mut raw) =
         parts.ok_or_else(|| Error::Invalid(format!("`{JSON_LENGTH}` does not fit the body")))?;
+    // Values stay text until their tensor has claimed memory, and the rest grows little.
+    share.claim(4 * head.len() + 2 * raw.len())?;
     let Request { id, parameters, inputs, outputs, .. } = json::parse(head)?;
     let parameters = parameters.as_ref().map_or("{}", |parameters| parameters.get());
     require!(
@@ -141,14 +152,14 @@ fn read(version: String, headers: &HeaderMap, body: &[u8]) -> Result<(Call, Wish
     let mut parameters: BTreeMap<String, Value> =
         json::parse(parameters.as_bytes()).map_err(|error| error.within("parameters"))?;
     let tensors = inputs.into_iter().map(|Input { name, datatype, shape, parameters, data }| {
-        let data = match (data, parameters.binary_data_size.map(|size| raw.split_off(..size))) {
-            (Some(data), None) => Data::from_json(&datatype, data.get()),
-            (None, Some(Some(bytes))) => Data::from_raw(&datatype, bytes),
+        let bytes = parameters.binary_data_size.map(|size| raw.split_off(..size));
+        Tensor::read(name, &datatype, &shape, share, |most| match (data, bytes) {
+            (Some(data), None) => Data::from_json(&datatype, data.get(), most),
+            (None, Some(Some(bytes))) => Data::from_raw(&datatype, bytes, most),
             _ => Err(Error::Invalid(
                 "it needs either `data` or as many bytes as its `binary_data_size`".into(),
             )),
-        };
-        Tensor::new(name, &shape, data)
+        })
     });
     let tensors = tensors.collect::<Result<_, _>>()?;
     require!(raw.is_empty(), "the body has {} bytes after its last tensor", raw.len());
@@ -157,7 +168,7 @@ fn read(version: String, headers: &HeaderMap, body: &[u8]) -> Result<(Call, Wish
     let wanted =
         |output: Output| (output.name, output.parameters.binary_data.unwrap_or(all_binary));
     let (names, mut binary): (Vec<_>, Vec<_>) = outputs.into_iter().map(wanted).unzip();
-    let call = Call::new(version, tensors, parameters, names)?;
+    let call = Call::new(version, tensors, parameters, names, share)?;
     binary.resize(call.outputs.len(), all_binary);
     Ok((call, Wishes { id, binary }))
 }

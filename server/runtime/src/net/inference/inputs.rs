@@ -12,10 +12,10 @@ use super::tensor::{Data, Tensor};
 use crate::{
     Error,
     error::{quoted, require},
-    limits::{MAX_FILTER_TEXT, MAX_LIST, MAX_MANY, MAX_USER},
+    limits::{MAX_FILTER_TEXT, MAX_LIST, MAX_MANY, MAX_TENSORS, MAX_USER},
+    net::memory::{self, NAME, Share, VALUE},
 };
 
-const MAX_INPUTS: usize = 1024;
 /// Each may come as a parameter, or as a tensor of one value.
 const SETTINGS: [&str; 7] =
     ["top_k", "beam", "min_epoch", "user", "exclude_history", "seed", "profile"];
@@ -29,8 +29,9 @@ pub(super) struct Rows {
 pub(super) fn rows(
     tensors: Vec<Tensor>,
     mut parameters: BTreeMap<String, Value>,
+    share: &Share,
 ) -> Result<Rows, Error> {
-    require!(tensors.len() <= MAX_INPUTS, "a call is past the limit of {MAX_INPUTS} inputs");
+    require!(tensors.len() <= MAX_TENSORS, "a call is past the limit of {MAX_TENSORS} inputs");
     let (mut lists, mut names) = (Vec::new(), HashSet::new());
     for tensor in tensors {
         let name = tensor.name.clone();
@@ -51,9 +52,12 @@ pub(super) fn rows(
         !lists.is_empty(),
         "give the input `history`, `input_ids` or `prompt`, or inputs named PATHWAY.FIELD"
     );
-    let (template, timeout) = settings(parameters)?;
     let count = height(&lists[0]);
     require!((1..=MAX_MANY).contains(&count), "a call takes from 1 to {MAX_MANY} rows");
+    let filter = parameters.get("filter").and_then(Value::as_str).unwrap_or_default();
+    share.claim(count * memory::of_json(filter.as_bytes()))?;
+    share.claim(lists.iter().map(|tensor| count * NAME + memory_of_rows(tensor)).sum())?;
+    let (template, timeout) = settings(parameters)?;
     let mut requests = vec![template; count];
 
     // The mask goes last, since it thins out `input_ids`.
@@ -139,6 +143,18 @@ fn height(tensor: &Tensor) -> usize {
         _ => 1,
     };
     if tensor.shape.len() > row_rank { tensor.shape[0] } else { 1 }
+}
+
+/// About what [`fill`] allocates for all of a tensor's values.
+fn memory_of_rows(Tensor { name, shape, data }: &Tensor) -> usize {
+    match (&**name, data) {
+        ("filter", Data::Texts(texts)) => texts.iter().map(|t| memory::of_json(t.as_bytes())).sum(),
+        ("history" | "exclude", _) | (_, Data::Texts(_)) => data.len() * VALUE,
+        (_, Data::Integers(ids)) => ids.len() * size_of::<u64>(),
+        (_, Data::Floats(values)) => {
+            size_of_val(&values[..]) + values.len() / shape[shape.len() - 1].max(1) * VALUE
+        }
+    }
 }
 
 fn fill(request: &mut RecommendRequest, tensor: &Tensor, row: usize) -> Result<(), Error> {

@@ -4,28 +4,24 @@
 pub(super) mod grpc;
 pub(super) mod http;
 mod inputs;
+mod metadata;
 mod tensor;
 
-use std::{collections::BTreeMap, iter, sync::Arc, time::Duration};
+use std::{collections::BTreeMap, iter, time::Duration};
 
 use futures::{StreamExt, TryStreamExt, stream};
-use recogem_api::{
-    inference::{
-        ModelMetadataResponse, ServerMetadataResponse, model_metadata_response::TensorMetadata,
-    },
-    v1::{Item, RecommendResponse},
-};
-use recogem_contract::FieldKind;
+use recogem_api::v1::{Item, RecommendResponse};
 use serde_json::Value;
 
 use self::{
     inputs::Rows,
+    metadata::{model_metadata, model_ready, server_metadata},
     tensor::{Data, Tensor},
 };
 use crate::{
     Error, Runtime,
     error::{quoted, require},
-    live::Route,
+    net::memory::Share,
     staged::Staged,
 };
 
@@ -59,6 +55,7 @@ impl Call {
         inputs: Vec<Tensor>,
         parameters: BTreeMap<String, Value>,
         mut outputs: Vec<String>,
+        share: &Share,
     ) -> Result<Self, Error> {
         let known = OUTPUTS.map(|(name, ..)| name.to_owned());
         for (at, name) in outputs.iter().enumerate() {
@@ -73,7 +70,7 @@ impl Call {
         if outputs.is_empty() {
             outputs = known.into();
         }
-        Ok(Self { version, rows: inputs::rows(inputs, parameters)?, outputs })
+        Ok(Self { version, rows: inputs::rows(inputs, parameters, share)?, outputs })
     }
 
     /// All rows run on one version, and one that fails fails the call.
@@ -126,60 +123,4 @@ fn pinned<'a>(staged: &'a Staged, version: &str) -> Result<&'a Staged, Error> {
         return Ok(staged);
     }
     Err(Error::NotFound(format!("version {} is not served, but `{live}` is", quoted(version))))
-}
-
-fn model_ready(runtime: &Runtime, version: &str) -> bool {
-    let serves = |route: Arc<Route>| pinned(&route.stable, version).is_ok();
-    runtime.is_ready() && runtime.0.live.route().is_some_and(serves)
-}
-
-fn server_metadata() -> ServerMetadataResponse {
-    let (version, extensions) =
-        (env!("CARGO_PKG_VERSION").into(), vec!["binary_tensor_data".into()]);
-    ServerMetadataResponse { name: "recogem".into(), version, extensions }
-}
-
-async fn model_metadata(
-    runtime: &Runtime,
-    name: String,
-    version: &str,
-) -> Result<ModelMetadataResponse, Error> {
-    let route = runtime.admit(0).await?;
-    let staged = pinned(&route.stable, version)?;
-    let tensor = |name: &str, datatype: &str, rank| TensorMetadata {
-        name: name.into(),
-        datatype: datatype.into(),
-        shape: vec![-1; rank],
-    };
-    let mut inputs = vec![
-        tensor("exclude", "BYTES", 2),
-        tensor("filter", "BYTES", 1),
-        tensor("prefix", "INT32", 2),
-    ];
-    if crate::longest_history(&staged.version).is_some() {
-        inputs.insert(0, tensor("history", "BYTES", 2));
-    }
-    if staged.version.prompt.is_some() {
-        inputs.extend([
-            tensor("input_ids", "INT64", 2),
-            tensor("attention_mask", "INT64", 2),
-            tensor("prompt", "BYTES", 1),
-        ]);
-    } else {
-        for (input, field) in
-            staged.contract().inputs.iter().flat_map(|input| iter::repeat(input).zip(&input.fields))
-        {
-            let name = format!("{}.{}", input.name, field.name);
-            inputs.push(match field.kind {
-                FieldKind::Ids { .. } => tensor(&name, "INT64", 2),
-                FieldKind::Sid => tensor(&name, "BYTES", 2),
-                FieldKind::Dense { width } => {
-                    TensorMetadata { shape: vec![-1, -1, width as i64], ..tensor(&name, "FP32", 3) }
-                }
-            });
-        }
-    }
-    let outputs = OUTPUTS.map(|(name, datatype, rank)| tensor(name, datatype, rank)).into();
-    let versions = vec![staged.version.name.clone()];
-    Ok(ModelMetadataResponse { name, versions, platform: "recogem".into(), inputs, outputs })
 }

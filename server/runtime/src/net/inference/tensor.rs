@@ -3,17 +3,16 @@
 use std::{fmt, iter};
 
 use serde::{
-    Deserializer, Serialize,
-    de::{self, DeserializeSeed, SeqAccess, Visitor},
+    Deserialize, Deserializer, Serialize,
+    de::{self, DeserializeSeed, IgnoredAny, SeqAccess, Visitor},
 };
 
 use crate::{
     Error,
     error::{quoted, require},
+    limits::{MAX_BODY, MAX_EVENTS},
+    net::memory::{Share, VALUE},
 };
-
-/// Most items, tokens or vectors in one tensor.
-const MAX_EVENTS: usize = 1 << 20;
 
 pub(super) struct Tensor {
     pub name: String,
@@ -31,9 +30,16 @@ pub(super) enum Data {
 }
 
 impl Tensor {
-    pub fn new(name: String, shape: &[i64], data: Result<Data, Error>) -> Result<Self, Error> {
+    /// `read` is given the most values to keep, once there is memory for them.
+    pub fn read(
+        name: String,
+        datatype: &str,
+        shape: &[i64],
+        share: &Share,
+        read: impl FnOnce(usize) -> Result<Data, Error>,
+    ) -> Result<Self, Error> {
         let check = || {
-            let (data, shape) = (data?, shape.iter().map(|&size| usize::try_from(size).ok()));
+            let shape = shape.iter().take(4).map(|&size| usize::try_from(size).ok());
             let shape: Vec<usize> = shape.collect::<Option<_>>().unwrap_or_default();
             require!(
                 (1..=3).contains(&shape.len()),
@@ -41,11 +47,20 @@ impl Tensor {
             );
             let count =
                 |sizes: &[usize]| sizes.iter().fold(1usize, |n, &size| n.saturating_mul(size));
-            let (has, needs) = (data.len(), count(&shape));
-            require!(has == needs, "it has {has} values, but its shape has {needs}");
-            let events =
-                count(&shape[..shape.len() - usize::from(matches!(data, Data::Floats(_)))]);
+            let needs = count(&shape);
+            let (events, each) = match Data::empty(datatype)? {
+                Data::Integers(_) => (needs, size_of::<i128>()),
+                Data::Floats(_) => (count(&shape[..shape.len() - 1]), size_of::<f32>()),
+                Data::Texts(_) => (needs, VALUE),
+            };
             require!(events <= MAX_EVENTS, "it is past the limit of {MAX_EVENTS} events");
+            // One more than the shape has is enough to tell that there are too many.
+            let most = needs.min(MAX_BODY) + 1;
+            share.claim(most * each)?;
+            let data = read(most)?;
+            let has = data.len();
+            require!(has <= needs, "it has more values than its shape's {needs}");
+            require!(has == needs, "it has {has} values, but its shape has {needs}");
             Ok((shape, data))
         };
         let (shape, data) =
@@ -87,47 +102,45 @@ impl Data {
         }
     }
 
-    /// A flat or nested JSON list.
-    pub fn from_json(datatype: &str, json: &str) -> Result<Self, Error> {
-        let mut data = Self::empty(datatype)?;
+    /// The first `most` values of a flat or nested JSON list.
+    pub fn from_json(datatype: &str, json: &str, most: usize) -> Result<Self, Error> {
+        let mut list = List { data: Self::empty(datatype)?, most };
         // Serde's own message would repeat the value.
         let wrong = |_| Error::Invalid(format!("`data` must be a list of {datatype} values"));
-        (&mut data).deserialize(&mut serde_json::Deserializer::from_str(json)).map_err(wrong)?;
-        Ok(data)
+        (&mut list).deserialize(&mut serde_json::Deserializer::from_str(json)).map_err(wrong)?;
+        Ok(list.data)
     }
 
-    /// Little-endian numbers, or texts that each follow their length.
-    pub fn from_raw(datatype: &str, mut raw: &[u8]) -> Result<Self, Error> {
+    /// The first `most` little-endian numbers, or texts that each follow their length.
+    pub fn from_raw(datatype: &str, mut raw: &[u8], most: usize) -> Result<Self, Error> {
         fn each<const N: usize, T, U>(
-            raw: &[u8],
+            (raw, most): (&[u8], usize),
             read: fn([u8; N]) -> T,
             to: fn(T) -> U,
         ) -> Option<Vec<U>> {
             let (values, rest) = raw.as_chunks();
-            rest.is_empty().then(|| values.iter().map(|&bytes| to(read(bytes))).collect())
+            let values = values.iter().take(most);
+            rest.is_empty().then(|| values.map(|&bytes| to(read(bytes))).collect())
         }
-        Self::empty(datatype)?;
-        require!(
-            datatype.starts_with(['B', 'F']) || raw.len() <= 8 * MAX_EVENTS,
-            "it is past the limit of {MAX_EVENTS} events"
-        );
+        let numbers = (raw, most);
         let data = match datatype {
-            "INT8" => each(raw, i8::from_le_bytes, i128::from).map(Self::Integers),
-            "INT16" => each(raw, i16::from_le_bytes, i128::from).map(Self::Integers),
-            "INT32" => each(raw, i32::from_le_bytes, i128::from).map(Self::Integers),
-            "INT64" => each(raw, i64::from_le_bytes, i128::from).map(Self::Integers),
-            "UINT8" => each(raw, u8::from_le_bytes, i128::from).map(Self::Integers),
-            "UINT16" => each(raw, u16::from_le_bytes, i128::from).map(Self::Integers),
-            "UINT32" => each(raw, u32::from_le_bytes, i128::from).map(Self::Integers),
-            "UINT64" => each(raw, u64::from_le_bytes, i128::from).map(Self::Integers),
-            "FP32" => each(raw, f32::from_le_bytes, f32::from).map(Self::Floats),
-            "FP64" => each(raw, f64::from_le_bytes, |x| x as f32).map(Self::Floats),
+            "INT8" => each(numbers, i8::from_le_bytes, i128::from).map(Self::Integers),
+            "INT16" => each(numbers, i16::from_le_bytes, i128::from).map(Self::Integers),
+            "INT32" => each(numbers, i32::from_le_bytes, i128::from).map(Self::Integers),
+            "INT64" => each(numbers, i64::from_le_bytes, i128::from).map(Self::Integers),
+            "UINT8" => each(numbers, u8::from_le_bytes, i128::from).map(Self::Integers),
+            "UINT16" => each(numbers, u16::from_le_bytes, i128::from).map(Self::Integers),
+            "UINT32" => each(numbers, u32::from_le_bytes, i128::from).map(Self::Integers),
+            "UINT64" => each(numbers, u64::from_le_bytes, i128::from).map(Self::Integers),
+            "FP32" => each(numbers, f32::from_le_bytes, f32::from).map(Self::Floats),
+            "FP64" => each(numbers, f64::from_le_bytes, |x| x as f32).map(Self::Floats),
             _ => {
                 let text = |raw: &mut &[u8]| {
                     let length = u32::from_le_bytes(*raw.split_off(..4)?.first_chunk()?);
                     String::from_utf8(raw.split_off(..length as usize)?.into()).ok()
                 };
                 iter::from_fn(|| (!raw.is_empty()).then(|| text(&mut raw)))
+                    .take(most)
                     .collect::<Option<_>>()
                     .map(Self::Texts)
             }
@@ -149,26 +162,37 @@ impl Data {
                 .collect(),
         }
     }
+}
 
+/// Reads JSON into `data`, and passes over all after the first `most` values.
+struct List {
+    data: Data,
+    most: usize,
+}
+
+impl List {
     fn push_integer<E: de::Error>(&mut self, value: i128) -> Result<(), E> {
-        match self {
-            Self::Integers(values) => values.push(value),
-            Self::Floats(values) => values.push(value as f32),
-            Self::Texts(_) => return Err(E::custom("not a text")),
+        match &mut self.data {
+            Data::Integers(values) => values.push(value),
+            Data::Floats(values) => values.push(value as f32),
+            Data::Texts(_) => return Err(E::custom("not a text")),
         }
         Ok(())
     }
 }
 
-impl<'de> DeserializeSeed<'de> for &mut Data {
+impl<'de> DeserializeSeed<'de> for &mut List {
     type Value = ();
 
     fn deserialize<D: Deserializer<'de>>(self, from: D) -> Result<(), D::Error> {
+        if self.data.len() == self.most {
+            return IgnoredAny::deserialize(from).map(drop);
+        }
         from.deserialize_any(self)
     }
 }
 
-impl<'de> Visitor<'de> for &mut Data {
+impl<'de> Visitor<'de> for &mut List {
     type Value = ();
 
     fn expecting(&self, f: &mut fmt::Formatter) -> fmt::Result {
@@ -189,13 +213,13 @@ impl<'de> Visitor<'de> for &mut Data {
     }
 
     fn visit_f64<E: de::Error>(self, value: f64) -> Result<(), E> {
-        let Data::Floats(values) = self else { return Err(E::custom("not a float")) };
+        let Data::Floats(values) = &mut self.data else { return Err(E::custom("not a float")) };
         values.push(value as f32);
         Ok(())
     }
 
     fn visit_str<E: de::Error>(self, value: &str) -> Result<(), E> {
-        let Data::Texts(values) = self else { return Err(E::custom("not a text")) };
+        let Data::Texts(values) = &mut self.data else { return Err(E::custom("not a text")) };
         values.push(value.into());
         Ok(())
     }

@@ -1,0 +1,67 @@
+//! What the server and its model say of themselves.
+
+use std::{iter, sync::Arc};
+
+use recogem_api::inference::{
+    ModelMetadataResponse, ServerMetadataResponse, model_metadata_response::TensorMetadata,
+};
+use recogem_contract::FieldKind;
+
+use super::{OUTPUTS, pinned};
+use crate::{Error, Runtime, live::Route};
+
+pub(super) fn model_ready(runtime: &Runtime, version: &str) -> bool {
+    let serves = |route: Arc<Route>| pinned(&route.stable, version).is_ok();
+    runtime.is_ready() && runtime.0.live.route().is_some_and(serves)
+}
+
+pub(super) fn server_metadata() -> ServerMetadataResponse {
+    let (version, extensions) =
+        (env!("CARGO_PKG_VERSION").into(), vec!["binary_tensor_data".into()]);
+    ServerMetadataResponse { name: "recogem".into(), version, extensions }
+}
+
+pub(super) async fn model_metadata(
+    runtime: &Runtime,
+    name: String,
+    version: &str,
+) -> Result<ModelMetadataResponse, Error> {
+    let route = runtime.admit(0).await?;
+    let staged = pinned(&route.stable, version)?;
+    let tensor = |name: &str, datatype: &str, rank| TensorMetadata {
+        name: name.into(),
+        datatype: datatype.into(),
+        shape: vec![-1; rank],
+    };
+    let mut inputs = vec![
+        tensor("exclude", "BYTES", 2),
+        tensor("filter", "BYTES", 1),
+        tensor("prefix", "INT32", 2),
+    ];
+    if crate::longest_history(&staged.version).is_some() {
+        inputs.insert(0, tensor("history", "BYTES", 2));
+    }
+    if staged.version.prompt.is_some() {
+        inputs.extend([
+            tensor("input_ids", "INT64", 2),
+            tensor("attention_mask", "INT64", 2),
+            tensor("prompt", "BYTES", 1),
+        ]);
+    } else {
+        for (input, field) in
+            staged.contract().inputs.iter().flat_map(|input| iter::repeat(input).zip(&input.fields))
+        {
+            let name = format!("{}.{}", input.name, field.name);
+            inputs.push(match field.kind {
+                FieldKind::Ids { .. } => tensor(&name, "INT64", 2),
+                FieldKind::Sid => tensor(&name, "BYTES", 2),
+                FieldKind::Dense { width } => {
+                    TensorMetadata { shape: vec![-1, -1, width as i64], ..tensor(&name, "FP32", 3) }
+                }
+            });
+        }
+    }
+    let outputs = OUTPUTS.map(|(name, datatype, rank)| tensor(name, datatype, rank)).into();
+    let versions = vec![staged.version.name.clone()];
+    Ok(ModelMetadataResponse { name, versions, platform: "recogem".into(), inputs, outputs })
+}

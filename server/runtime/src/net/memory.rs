@@ -1,0 +1,144 @@
+//! The memory that large calls share. A call claims memory before it allocates it, and is refused
+//! if there is none. Its first bytes are free, so large calls cannot crowd out small ones.
+
+use std::sync::Arc;
+
+use hyper::http::Extensions;
+use parking_lot::Mutex;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+
+use crate::{
+    Error,
+    limits::{MAX_BODIES, MAX_PARSED, SMALL_BODY, SMALL_PARSED},
+};
+
+/// What a value in a list takes once it is parsed: a `String`, and the least that malloc gives.
+pub(super) const VALUE: usize = 56;
+/// Likewise an entry of a map, with its part of a node.
+pub(super) const NAME: usize = 512;
+
+/// A permit for each byte.
+pub(super) struct Memory {
+    bodies: Arc<Semaphore>,
+    parsed: Arc<Semaphore>,
+}
+
+impl Memory {
+    pub fn new() -> Self {
+        let pool = |bytes| Arc::new(Semaphore::new(bytes));
+        Self { bodies: pool(MAX_BODIES), parsed: pool(MAX_PARSED) }
+    }
+
+    pub fn share(&self) -> Share {
+        let claim = |pool: &Arc<Semaphore>| Claim { pool: pool.clone(), bytes: 0, permits: None };
+        let claims = Claims { body: claim(&self.bodies), parsed: claim(&self.parsed) };
+        Share(Arc::new(Mutex::new(claims)))
+    }
+}
+
+/// One call's memory, until the last clone is dropped. Work on another thread outlives a call that
+/// is given up, so it takes a clone along.
+#[derive(Clone)]
+pub(super) struct Share(Arc<Mutex<Claims>>);
+
+struct Claims {
+    body: Claim,
+    parsed: Claim,
+}
+
+struct Claim {
+    pool: Arc<Semaphore>,
+    bytes: usize,
+    permits: Option<OwnedSemaphorePermit>,
+}
+
+impl Share {
+    pub fn of(request: &Extensions) -> Self {
+        request.get::<Self>().expect("`front` gives each request its share").clone()
+    }
+
+    /// Claims `bytes` more for the body as it was sent.
+    pub fn claim_body(&self, bytes: usize) -> Result<(), Error> {
+        self.0.lock().body.grow(bytes, SMALL_BODY)
+    }
+
+    /// Claims `bytes` more for what is made of the body.
+    pub fn claim(&self, bytes: usize) -> Result<(), Error> {
+        let parsed = &mut self.0.lock().parsed;
+        if parsed.bytes + bytes > MAX_PARSED {
+            return Err(Error::TooLarge(format!(
+                "once parsed, the call would be past the limit of {MAX_PARSED} bytes; split it"
+            )));
+        }
+        parsed.grow(bytes, SMALL_PARSED)
+    }
+
+    /// Runs `parse`, and for a large body off the async threads.
+    pub async fn parse<T: Send + 'static>(
+        &self,
+        parse: impl FnOnce(&Self) -> T + Send + 'static,
+    ) -> T {
+        if self.0.lock().body.bytes <= SMALL_BODY {
+            return parse(self);
+        }
+        let share = self.clone();
+        crate::blocking::run(move || parse(&share)).await
+    }
+}
+
+impl Claim {
+    fn grow(&mut self, more: usize, free: usize) -> Result<(), Error> {
+        let owed = (self.bytes + more).saturating_sub(self.bytes.max(free));
+        if owed > 0 {
+            let permits = self.pool.clone().try_acquire_many_owned(owed as u32);
+            let permits =
+                permits.map_err(|_| Error::Overloaded("it holds too many large requests"))?;
+            match &mut self.permits {
+                Some(held) => held.merge(permits),
+                None => self.permits = Some(permits),
+            }
+        }
+        self.bytes += more;
+        Ok(())
+    }
+}
+
+/// About what `json` takes once it is parsed, going by the punctuation outside its strings.
+pub(super) fn of_json(json: &[u8]) -> usize {
+    let (mut bytes, mut total, mut in_string) = (json.iter(), json.len(), false);
+    while let Some(byte) = bytes.next() {
+        match (byte, in_string) {
+            (b'"', _) => in_string = !in_string,
+            (b'\\', true) => _ = bytes.next(),
+            (b'[' | b',', false) => total += VALUE,
+            (b':', false) => total += NAME,
+            _ => {}
+        }
+    }
+    total
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn punctuation_in_a_string_is_only_text() {
+        let json = br#"{"a:[\\": [1, "\",:"]}"#;
+        assert_eq!(of_json(json), json.len() + NAME + 2 * VALUE);
+    }
+
+    #[tokio::test]
+    async fn a_call_that_is_given_up_keeps_its_memory_until_its_parsing_ends() {
+        let (memory, (finish, finished)) = (Memory::new(), std::sync::mpsc::channel());
+        let share = memory.share();
+        share.claim_body(SMALL_BODY + 1).and(share.claim(MAX_PARSED)).unwrap();
+        assert!(futures::FutureExt::now_or_never(share.parse(move |_| finished.recv())).is_none());
+        drop(share);
+
+        assert!(matches!(memory.share().claim(MAX_PARSED), Err(Error::Overloaded(_))));
+        finish.send(()).unwrap();
+        let freed = memory.parsed.acquire_many(MAX_PARSED as u32);
+        assert!(tokio::time::timeout(std::time::Duration::from_secs(60), freed).await.is_ok());
+    }
+}

@@ -1,0 +1,85 @@
+//! The memory that large calls share.
+
+use std::time::Duration;
+
+use recogem_api::v1::{Column, Pathway, RecommendManyRequest, RecommendRequest};
+use recogem_runtime::{
+    Options,
+    limits::{MAX_BODIES, MAX_BODY, MAX_EVENTS, MAX_NAMES},
+};
+use serde_json::json;
+use tonic::Code;
+
+use crate::{
+    models::history,
+    server::{Server, send},
+    spy::{metric, until},
+};
+
+#[tokio::test]
+async fn large_bodies_share_a_budget_that_small_ones_do_not_need() {
+    let patient = Options { read_timeout: Duration::from_secs(600), ..Options::default() };
+    let server = Server::start(patient).await;
+    let head = format!("POST /v1/recommend HTTP/1.1\r\ncontent-length: {MAX_BODY}\r\n\r\n");
+    let (unfinished, mut holders) = (head + &" ".repeat(MAX_BODY - 1), Vec::new());
+    for _ in 0..=MAX_BODIES / MAX_BODY {
+        holders.push(server.raw(&unfinished).await);
+    }
+    until(|| metric(&server.runtime, r#"refusals_total{reason="overloaded"}"#) >= 1.0).await;
+    assert_eq!(send(server.post("/v1/recommend", "{}")).await.0, 200);
+    drop(holders);
+    until(|| metric(&server.runtime, "connections") == 0.0).await;
+    let large = format!("{}{{}}", " ".repeat(MAX_BODY - 2));
+    assert_eq!(send(server.post("/v1/recommend", large)).await.0, 200);
+}
+
+/// A good request, and then `count` that are each reckoned at 33 MiB, or at 40 as JSON.
+fn heavy(count: usize) -> RecommendManyRequest {
+    let names = || (0..MAX_NAMES).map(|name| name.to_string());
+    let pathway = Pathway { fields: names().map(|name| (name, Column::default())).collect() };
+    let features = names().map(|name| (name, pathway.clone())).collect();
+    let mut requests = vec![RecommendRequest { features, ..RecommendRequest::default() }; count];
+    requests.insert(0, history(0));
+    RecommendManyRequest { requests }
+}
+
+#[tokio::test]
+async fn parsed_calls_share_a_budget_on_every_interface() {
+    let server = Server::start(Options::default()).await;
+    let many = |count| {
+        send(server.post("/v1/recommend/many", serde_json::to_string(&heavy(count)).unwrap()))
+    };
+    let (shape, data) = ([8, MAX_EVENTS / 8], vec![1; MAX_EVENTS]);
+    let tensors =
+        json!({"inputs": [{"name": "history", "datatype": "INT8", "shape": shape, "data": data}]});
+    let filter = json!({"price": vec![1; 10_000]}).to_string();
+    let rows = json!({"name": "history", "datatype": "INT8", "shape": [256, 0], "data": []});
+    let filter_for_all = json!({"inputs": [rows], "parameters": {"filter": filter}});
+
+    server.spy.stall(true);
+    let holder = tokio::spawn(many(12));
+    until(|| !server.spy.sizes().is_empty() || holder.is_finished()).await;
+    assert_eq!(many(2).await.0, 503);
+    let mut client = server.client().await;
+    assert_eq!(client.recommend_many(heavy(2)).await.unwrap_err().code(), Code::Unavailable);
+    for call in [tensors, filter_for_all] {
+        assert_eq!(send(server.post("/v2/models/m/infer", call)).await.0, 503);
+    }
+    let small = tokio::spawn(send(server.post("/v1/recommend", "{}")));
+    until(|| metric(&server.runtime, "queue_length") == 1.0).await;
+
+    server.spy.stall(false);
+    assert_eq!((holder.await.unwrap().0, small.await.unwrap().0), (200, 200));
+    assert_eq!(many(2).await.0, 200);
+    assert_eq!(client.recommend_many(heavy(2)).await.unwrap().into_inner().results.len(), 3);
+}
+
+#[tokio::test]
+async fn a_call_that_could_never_fit_is_refused_for_good() {
+    let (server, call) = (Server::start(Options::default()).await, heavy(16));
+    let body = serde_json::to_string(&call).unwrap();
+    let (status, refusal) = send(server.post("/v1/recommend/many", body)).await;
+    assert!(status == 413 && refusal["error"].as_str().unwrap().contains("once parsed"));
+    let status = server.client().await.recommend_many(call).await.unwrap_err();
+    assert!(status.code() == Code::InvalidArgument && status.message().contains("once parsed"));
+}
