@@ -77,9 +77,7 @@ impl Follower {
     /// Prunes first, to make room for the download.
     async fn fetch(&self, digest: Digest) -> Result<Version> {
         let staged = self.runtime.staged().into_iter().map(|version| version.digest);
-        let (cache, keep): (_, Vec<_>) =
-            (self.cache.path().to_owned(), staged.chain([digest]).collect());
-        tokio::task::spawn_blocking(move || recogem_version::prune(&cache, &keep)).await??;
+        recogem_store::prune(self.cache.path(), staged.chain([digest]).collect()).await?;
         Ok(self.store.load_next(digest, self.cache.path(), self.live.as_ref()).await?)
     }
 }

@@ -13,7 +13,7 @@ impl Digest {
         Self(Sha256::digest(bytes).into())
     }
 
-    pub(crate) fn of_json(value: &impl Serialize) -> Self {
+    pub fn of_json(value: &impl Serialize) -> Self {
         Self::of(&serde_json::to_vec(value).expect("maps here have string keys"))
     }
 

@@ -53,8 +53,7 @@ impl Store {
     pub async fn channels(&self) -> Result<BTreeMap<String, Pointer>> {
         let listed = self.objects.list_with_delimiter(Some(&CHANNELS.into())).await;
         let folders = listed.map_err(|e| self.failed(e))?.common_prefixes;
-        let names: Vec<String> =
-            folders.iter().filter_map(|f| Some(f.filename()?.into())).collect();
+        let names: Vec<String> = folders.iter().filter_map(names::of).map(String::from).collect();
         let heads = stream::iter(names).map(|name| async move { self.head(&name).await });
         let heads: Vec<Head> = heads.buffer_unordered(REQUESTS_AT_ONCE).try_collect().await?;
         Ok(heads.into_iter().filter_map(|head| Some((head.channel, head.version?))).collect())

@@ -13,8 +13,10 @@ mod names;
 mod object;
 mod publish;
 mod pull;
+mod read;
 mod sign;
 mod upload;
+mod volume;
 
 use std::{
     collections::HashMap,
@@ -32,6 +34,7 @@ pub use names::{Named, Pointer, Reference};
 use object_store::ObjectStore;
 use parking_lot::Mutex;
 pub use publish::Published;
+pub use volume::prune;
 
 /// The bytes of one request of a transfer. With [`BLOBS_AT_ONCE`] and [`PIECES_AT_ONCE`], it
 /// bounds a transfer's memory at 256 MiB.
@@ -102,14 +105,6 @@ pub enum Error {
     /// The store is out of reach, or refused a request.
     #[error("{store}: {why}")]
     Unavailable { store: String, why: String },
-}
-
-impl Error {
-    /// Whether the version itself is at fault, so that trying again is no use.
-    pub fn is_permanent(&self) -> bool {
-        use recogem_version::Error::{Corrupt, Invalid};
-        matches!(self, Error::Version(Invalid { .. } | Corrupt { .. }))
-    }
 }
 
 type Result<T, E = Error> = std::result::Result<T, E>;

@@ -1,12 +1,12 @@
 //! Names of versions. `versions/NAME` holds a [`Pointer`], and is written once.
 
-use std::{collections::BTreeSet, fmt, time::SystemTime};
+use std::{fmt, time::SystemTime};
 
 use bytes::Bytes;
 use futures::TryStreamExt;
-use object_store::ObjectMeta;
+use object_store::{ObjectMeta, path::Path};
 use recogem_contract::Digest;
-use recogem_version::{Error::Invalid, Manifest, Part, check_name, layout};
+use recogem_version::{Error::Invalid, Part, check_name};
 use serde::{Deserialize, Serialize};
 
 use crate::{Error, Result, Store};
@@ -66,6 +66,11 @@ pub(crate) fn path(folder: &str, name: &str) -> Result<String> {
     Ok(format!("{folder}/{name}"))
 }
 
+/// The name that a listed path ends in. File browsers and notebooks leave entries of their own.
+pub(crate) fn of(path: &Path) -> Option<&str> {
+    path.filename().filter(|name| check_name(name).is_ok())
+}
+
 impl Store {
     pub async fn resolve(&self, reference: &Reference) -> Result<Pointer> {
         let found = match reference {
@@ -87,17 +92,6 @@ impl Store {
         Ok(found)
     }
 
-    /// A version's manifest, parsed and as it is stored.
-    pub async fn manifest(&self, digest: Digest) -> Result<(Manifest, Bytes)> {
-        let bytes = self.get(&layout::manifest(digest)).await?;
-        let bytes = bytes.ok_or_else(|| self.missing(Reference::Digest(digest).to_string()))?;
-        if !self.trusts(&layout::manifest(digest)).await? {
-            let why = format!("version {digest} is not signed by a trusted key");
-            return Err(Invalid { part: Part::Manifest, why }.into());
-        }
-        Ok((Manifest::parse(digest, &bytes)?, bytes))
-    }
-
     /// Every named version, oldest first.
     pub async fn versions(&self) -> Result<Vec<Named>> {
         let parse = |store: &Store, meta: ObjectMeta, bytes: &[u8]| {
@@ -105,20 +99,12 @@ impl Store {
             Ok(Named { version, published: meta.last_modified.into() })
         };
         let mut listed = self.list(VERSIONS).await?;
-        // A file browser may leave files of its own in a folder.
-        listed.retain(|meta| meta.location.filename().is_some_and(|name| check_name(name).is_ok()));
+        listed.retain(|meta| of(&meta.location).is_some());
         let listed = listed.into_iter().map(|meta| (meta.location.to_string(), meta)).collect();
         let mut versions: Vec<_> = self.get_each(listed, parse).try_collect().await?;
         versions
             .sort_by(|a, b| (a.published, &a.version.name).cmp(&(b.published, &b.version.name)));
         Ok(versions)
-    }
-
-    /// The architectures that a contract has been compiled for.
-    pub async fn engines(&self, contract: Digest) -> Result<Vec<String>> {
-        let listed = self.list(&layout::engines(contract)).await?;
-        let archs = listed.iter().filter_map(|meta| meta.location.filename()?.rsplit_once('.'));
-        Ok(archs.map(|(arch, _)| arch.into()).collect::<BTreeSet<_>>().into_iter().collect())
     }
 
     pub(crate) async fn set_name(&self, version: &Pointer) -> Result<()> {

@@ -1,7 +1,14 @@
 //! Where things lie in a store and on a pod's volume. Every path is made from a digest, so no
 //! manifest can name a file elsewhere.
 
+use std::{
+    fs, io,
+    path::{Path, PathBuf},
+};
+
 use recogem_contract::Digest;
+
+use crate::Error;
 
 pub const BLOBS: &str = "blobs";
 pub const MANIFESTS: &str = "manifests";
@@ -29,4 +36,15 @@ pub fn engine(contract: Digest, arch: &str, content: Digest) -> String {
 /// The digest that the name of a blob, a manifest or an engine ends in.
 pub fn digest_of(file_name: &str) -> Option<Digest> {
     format!("sha256:{}", file_name.rsplit('.').next()?).parse().ok()
+}
+
+/// The entries of a local folder that are named by a digest.
+pub fn entries(folder: &Path) -> Result<Vec<(PathBuf, Digest)>, Error> {
+    let listed = fs::read_dir(folder).and_then(Iterator::collect::<io::Result<Vec<_>>>);
+    let listed = match listed {
+        Err(e) if e.kind() == io::ErrorKind::NotFound => Vec::new(),
+        other => other.map_err(Error::at(folder))?,
+    };
+    let named = |e: fs::DirEntry| Some((e.path(), digest_of(e.file_name().to_str()?)?));
+    Ok(listed.into_iter().filter_map(named).collect())
 }

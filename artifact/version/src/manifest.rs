@@ -173,16 +173,12 @@ impl Manifest {
 
     /// Names the model: its graph, tensors and tokenizer.
     pub fn weights_digest(&self) -> Digest {
-        digest_of(&(self.graph, &self.weights, self.tokenizer))
+        Digest::of_json(&(self.graph, &self.weights, self.tokenizer))
     }
 
     pub fn catalog_digest(&self) -> Digest {
-        digest_of(&(&self.catalog.parts, &self.catalog.columns.kept))
+        Digest::of_json(&(&self.catalog.parts, &self.catalog.columns.kept))
     }
-}
-
-fn digest_of(value: &impl Serialize) -> Digest {
-    Digest::of(&serde_json::to_vec(value).expect("maps here have string keys"))
 }
 
 /// Checks the name of a version or a channel. It becomes a file name, a header and a label.

@@ -7,7 +7,9 @@ use rayon::prelude::*;
 use recogem_catalog::Catalog;
 use recogem_contract::{Digest, Plan, Policy, Tensor, Weights};
 
-use crate::{Blob, Error, Manifest, Outline, Part, Prompt, Tokenizer, check_finite, folder, gate};
+use crate::{
+    Blob, Error, Manifest, Outline, Part, Prompt, Tokenizer, Verified, check_finite, folder, gate,
+};
 
 #[derive(Clone)]
 pub struct Version {
@@ -28,17 +30,27 @@ pub struct Version {
 impl Version {
     /// Maps a version from a folder store or a pod's volume, verifies each blob, and gates it.
     pub fn open(folder: &Path, digest: Digest) -> Result<Self, Error> {
-        Self::open_beside(folder, digest, None)
+        Self::open_with(folder, digest, None, Vec::new())
     }
 
     /// Opens another version, without reading again what it shares with this one.
     pub fn open_next(&self, folder: &Path, digest: Digest) -> Result<Self, Error> {
-        Self::open_beside(folder, digest, Some(self))
+        Self::open_with(folder, digest, Some(self), Vec::new())
     }
 
-    fn open_beside(folder: &Path, digest: Digest, live: Option<&Self>) -> Result<Self, Error> {
+    /// Opens a version, of which `live` and `verified` may have some blobs mapped already.
+    pub fn open_with(
+        folder: &Path,
+        digest: Digest,
+        live: Option<&Self>,
+        verified: Vec<Verified>,
+    ) -> Result<Self, Error> {
         let outline = gate(digest, &folder::documents(folder, digest)?)?;
+        let verified: BTreeMap<_, _> = verified.into_iter().map(|v| (v.blob, v.bytes)).collect();
         let mut version = Self::assemble(outline, live, |blob, what| {
+            if let Some(bytes) = verified.get(&blob) {
+                return Ok(bytes.clone());
+            }
             let bytes = folder::blob(folder, blob)?;
             blob.verify(what, &bytes).map(|()| bytes)
         })?;

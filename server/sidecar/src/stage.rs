@@ -82,10 +82,8 @@ fn unshadowed(now: &Snapshot) -> Option<ShadowRequest> {
 
 async fn retain(pod: &Pod, client: &mut Client, digests: &[String]) -> Result<(), Status> {
     client.retain(RetainRequest { digests: digests.to_vec() }).await?;
-    let keep: Vec<Digest> = digests.iter().filter_map(|digest| digest.parse().ok()).collect();
-    let volume = pod.config.volume.clone();
-    let pruned = tokio::task::spawn_blocking(move || recogem_version::prune(&volume, &keep)).await;
-    if let Ok(Err(error)) = pruned {
+    let keep = digests.iter().filter_map(|digest| digest.parse().ok()).collect();
+    if let Err(error) = recogem_store::prune(&pod.config.volume, keep).await {
         tracing::warn!(%error, "cannot free the volume");
     }
     Ok(())

@@ -8,8 +8,8 @@ use std::{
 
 use object_store::ObjectStoreExt;
 use recogem_build::Engine;
-use recogem_store::Reference;
-use recogem_version::{Version, layout, prune};
+use recogem_store::{Error, Reference, prune};
+use recogem_version::{Version, layout};
 use tempfile::TempDir;
 
 use crate::{common::*, faulty};
@@ -89,6 +89,19 @@ async fn a_blob_damaged_on_the_pod_is_pulled_again() {
 }
 
 #[tokio::test]
+async fn a_blob_that_rots_unwritten_is_mended_by_pulling_its_version_again() {
+    let (store, pod, draft) = (memory_store().1, TempDir::new().unwrap(), draft("v1", 1));
+    let digest = store.publish(&draft, None).await.unwrap().version.digest;
+    store.pull(digest, pod.path()).await.unwrap();
+    let path = pod.path().join(layout::blob(largest_blob(&draft)));
+    let written = path.metadata().unwrap().modified().unwrap();
+    fs::File::create(path).unwrap().set_modified(written).unwrap();
+    refused(Version::open(pod.path(), digest), "is corrupt");
+    store.pull(digest, pod.path()).await.unwrap();
+    Version::open(pod.path(), digest).unwrap();
+}
+
+#[tokio::test]
 async fn a_damaged_engine_is_left_to_be_compiled() {
     let ((objects, store), (folder, local)) = (memory_store(), folder_store());
     let mut draft = draft("v1", 1);
@@ -112,7 +125,7 @@ async fn a_store_that_vanishes_is_told_from_a_bad_version() {
     let digest = store.publish(&draft("v1", 1), None).await.unwrap().version.digest;
     let gone = faulty::store(&objects, |_, _| ready(faulty::failure()));
     let error = gone.pull(digest, pod.path()).await.unwrap_err();
-    assert!(!error.is_permanent() && error.to_string().contains("the connection was lost"));
+    assert!(matches!(error, Error::Unavailable { why, .. } if why.contains("connection was lost")));
     objects.delete(&layout::blob(largest_blob(&draft("v1", 1))).into()).await.unwrap();
     refused(store.pull(digest, pod.path()).await, "memory has no blob sha256:");
 }
@@ -130,8 +143,9 @@ async fn a_full_disk_is_named() {
     let partial = pod.path().join(layout::PARTIAL).join(tensor.hex());
     std::os::unix::fs::symlink("/dev/full", partial).unwrap();
     let error = store.pull(new, pod.path()).await.unwrap_err();
-    assert!(!error.is_permanent() && error.to_string().contains("No space left"), "{error}");
-    prune(pod.path(), &[old]).unwrap();
+    assert!(error.to_string().contains("No space left"), "{error}");
+    assert!(matches!(error, Error::Version(recogem_version::Error::Io { .. })));
+    prune(pod.path(), vec![old]).await.unwrap();
     Version::open(pod.path(), old).unwrap();
     store.load(new, pod.path()).await.unwrap();
 }

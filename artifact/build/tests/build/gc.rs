@@ -147,3 +147,14 @@ async fn a_build_at_any_point_of_a_sweep_is_whole() {
     };
     futures::future::join_all((0..new.blobs.len() + 20).map(race)).await;
 }
+
+#[tokio::test]
+async fn another_programs_entries_are_no_versions_or_channels() {
+    let (folder, store) = folder_store();
+    store.publish(&draft("v1", 1), Some("prod")).await.unwrap();
+    std::fs::create_dir(folder.path().join("channels/.ipynb_checkpoints")).unwrap();
+    std::fs::write(folder.path().join("versions/.DS_Store"), "icons").unwrap();
+    assert_eq!(Vec::from_iter(store.channels().await.unwrap().into_keys()), ["prod"]);
+    let swept = store.sweep(&Keep::default()).await.unwrap();
+    assert_eq!((swept.kept, swept.objects()), (1, 0));
+}

@@ -32,7 +32,8 @@ async fn only_what_a_trusted_key_signed_is_taken() {
         let pod = store.clone().with_public_keys(&key("a.pub")).unwrap();
         assert_eq!(fetch(&pod, &ours).await.unwrap().engines, ["sm_90"]);
         refused(fetch(&pod, &theirs).await, "not signed by a trusted key");
-        assert!(fetch(&pod, &channel("prod")).await.unwrap_err().is_permanent());
+        let error = fetch(&pod, &channel("prod")).await.unwrap_err();
+        assert!(matches!(error, recogem_store::Error::Version(error) if error.part().is_some()));
         let both = store.clone().with_public_keys(&[key("a.pub"), key("b.pub")].concat()).unwrap();
         assert_eq!(fetch(&both, &theirs).await.unwrap().engines.len(), 2);
         assert_eq!(fetch(&store, &theirs).await.unwrap().engines.len(), 3);

@@ -5,11 +5,12 @@ use std::{
     sync::{
         Arc, Mutex,
         atomic::{AtomicUsize, Ordering},
+        mpsc,
     },
 };
 
-use recogem_store::{Reference, Store};
-use recogem_version::{Content, layout, prune};
+use recogem_store::{Reference, Store, prune};
+use recogem_version::{Blob, Content, Manifest, Verified, Version, layout};
 use tempfile::TempDir;
 
 use crate::{common::*, faulty};
@@ -29,14 +30,57 @@ async fn a_download_resumes_where_it_was_cut() {
     });
     let store = store.with_progress(move |done, total| *told.lock().unwrap() = (done, total));
     refused(store.pull(digest, pod.path()).await, "the connection was lost");
+    // As a server does before each try, and a sidecar when it starts.
+    prune(pod.path(), vec![digest]).await.unwrap();
     store.load(digest, pod.path()).await.unwrap();
     assert_eq!(requests.load(Ordering::Relaxed), 4, "three pieces, of which one twice");
     let size = draft.outline.manifest.size();
     assert_eq!(*progress.lock().unwrap(), (size, size));
 
-    prune(pod.path(), &[]).unwrap();
+    prune(pod.path(), vec![]).await.unwrap();
     fs::write(pod.path().join(layout::PARTIAL).join(large.hex()), "a wrong start").unwrap();
     store.load(digest, pod.path()).await.unwrap();
+}
+
+#[tokio::test]
+async fn a_blob_that_comes_verified_is_not_read_again() {
+    let ((folder, store), draft) = (folder_store(), draft("v1", 1));
+    let digest = store.publish(&draft, None).await.unwrap().version.digest;
+    let Manifest { weights, graph, .. } = &draft.outline.manifest;
+    let (name, tensor) = weights.first_key_value().unwrap();
+    let path = folder.path().join(layout::blob(tensor.blob.digest));
+    assert!(Verified::map(&path, *graph).unwrap().is_none());
+    let verified = Verified::map(&path, tensor.blob).unwrap().unwrap();
+    fs::remove_file(path).unwrap();
+    let version = Version::open_with(folder.path(), digest, None, vec![verified]).unwrap();
+    assert_eq!(Blob::of(&version.weights[name].bytes), tensor.blob);
+}
+
+#[test]
+fn a_dropped_pull_keeps_its_folder_locked_until_its_last_write() {
+    let tasks = tokio::runtime::Builder::new_current_thread().max_blocking_threads(1).build();
+    let (store, pod) = (memory_store().1, TempDir::new().unwrap());
+    tasks.unwrap().block_on(async {
+        let digest = store.publish(&draft("v1", 1), None).await.unwrap().version.digest;
+        // Occupies the one thread just before the first piece is handed to it.
+        let (release, released) = mpsc::channel::<()>();
+        let (stalled, stall) = tokio::sync::oneshot::channel();
+        let once = Mutex::new(Some((stalled, released)));
+        let store = store.with_progress(move |done, _| {
+            if let Some((stalled, released)) = once.lock().unwrap().take_if(|_| done > 0) {
+                tokio::task::spawn_blocking(move || released.recv());
+                stalled.send(()).unwrap();
+            }
+        });
+        tokio::select! {
+            ended = store.pull(digest, pod.path()) => panic!("it did not stall: {ended:?}"),
+            _ = stall => {}
+        }
+        let lock = fs::File::open(pod.path().join("lock")).unwrap();
+        assert!(matches!(lock.try_lock(), Err(fs::TryLockError::WouldBlock)));
+        drop(release);
+        store.load(digest, pod.path()).await.unwrap();
+    });
 }
 
 #[tokio::test]
@@ -63,7 +107,7 @@ async fn pruning_keeps_a_pods_disk_flat_and_its_live_version_readable() {
     for n in 0..4 {
         let digest = store.publish(&draft(&format!("v{n}"), n), None).await.unwrap().version.digest;
         versions.push(store.load(digest, pod.path()).await.unwrap());
-        prune(pod.path(), &[digest]).unwrap();
+        prune(pod.path(), vec![digest]).await.unwrap();
         counts.push(files(pod.path()));
     }
     assert_eq!(counts, [counts[0]; 4]);

@@ -1,0 +1,126 @@
+//! A local folder that versions are pulled into.
+//!
+//! A file is written under its digest in `partial/`, and moves to its place once it is whole.
+//! Nothing is synced: whoever uses a file hashes it first. A version's manifest is written first
+//! and placed last, so one in its place promises its blobs, and one in `partial/` asks for them.
+
+use std::{
+    collections::HashSet,
+    fs::{self, File},
+    io::Write,
+    path::{Path, PathBuf},
+    sync::Arc,
+};
+
+use recogem_contract::Digest;
+use recogem_version::{Blob, Error, Manifest, layout};
+
+use crate::blocking;
+
+/// Deletes from a folder of pulled versions whatever the versions in `keep` do not need, be they
+/// whole or half pulled. It is not for a store, where builds may be under way.
+pub async fn prune(folder: &Path, keep: Vec<Digest>) -> crate::Result<()> {
+    Volume::lock(folder).await?.run(move |volume| volume.prune(&keep)).await
+}
+
+/// Hashes a file, and gives `None` unless it is the blob.
+pub(crate) type Check<T> = fn(&Path, Blob) -> Result<Option<T>, Error>;
+
+/// While it exists, no one else pulls into the folder or prunes it.
+pub(crate) struct Volume {
+    folder: PathBuf,
+    _lock: File,
+}
+
+impl Volume {
+    /// Makes the folder, and waits for its lock.
+    pub async fn lock(folder: &Path) -> crate::Result<Arc<Self>> {
+        let folder = folder.to_owned();
+        blocking(move || {
+            let lock = fs::create_dir_all(folder.join(layout::PARTIAL))
+                .and_then(|()| File::create(folder.join("lock")))
+                .and_then(|file| file.lock().map(|()| file));
+            Ok(Arc::new(Self { _lock: lock.map_err(Error::at(&folder))?, folder }))
+        })
+        .await
+    }
+
+    /// Runs file work on another thread. That goes on if the caller is dropped, so it holds the
+    /// lock itself: the next pull must not meet this one's last write.
+    pub async fn run<T: Send + 'static>(
+        self: &Arc<Self>,
+        work: impl FnOnce(&Self) -> Result<T, Error> + Send + 'static,
+    ) -> crate::Result<T> {
+        let volume = self.clone();
+        blocking(move || work(&volume)).await
+    }
+
+    pub fn has(&self, path: &str) -> bool {
+        self.folder.join(path).exists()
+    }
+
+    pub fn blob(&self, digest: Digest) -> PathBuf {
+        self.folder.join(layout::blob(digest))
+    }
+
+    fn partial(&self, digest: Digest) -> PathBuf {
+        self.folder.join(layout::PARTIAL).join(digest.hex())
+    }
+
+    /// Writes a partial file in one go.
+    pub fn write(&self, digest: Digest, bytes: &[u8]) -> Result<(), Error> {
+        fs::write(self.partial(digest), bytes).map_err(Error::at(self.partial(digest)))
+    }
+
+    /// Adds to a partial file, which may be new, and returns its size.
+    pub fn append(&self, digest: Digest, piece: &[u8]) -> Result<u64, Error> {
+        let append = || {
+            let mut file = File::options().create(true).append(true).open(self.partial(digest))?;
+            file.write_all(piece)?;
+            Ok(file.metadata()?.len())
+        };
+        append().map_err(Error::at(self.partial(digest)))
+    }
+
+    /// Moves a partial file to `path`.
+    pub fn place(&self, digest: Digest, path: &str) -> Result<(), Error> {
+        let path = self.folder.join(path);
+        let parent = path.parent().map_or(Ok(()), fs::create_dir_all);
+        parent.and_then(|()| fs::rename(self.partial(digest), &path)).map_err(Error::at(path))
+    }
+
+    /// Places a partial blob if it is intact, and deletes it if not.
+    pub fn finish<T>(&self, blob: Blob, check: Check<T>) -> Result<Option<T>, Error> {
+        let partial = self.partial(blob.digest);
+        let intact = check(&partial, blob)?;
+        match intact {
+            Some(_) => self.place(blob.digest, &layout::blob(blob.digest))?,
+            None => fs::remove_file(&partial).map_err(Error::at(partial))?,
+        }
+        Ok(intact)
+    }
+
+    fn prune(&self, keep: &[Digest]) -> Result<(), Error> {
+        let mut needed: HashSet<Digest> = keep.iter().copied().collect();
+        for &digest in keep {
+            let read =
+                |path: PathBuf| Manifest::parse(digest, &fs::read(&path).map_err(Error::at(path))?);
+            let manifest = match self.folder.join(layout::manifest(digest)) {
+                placed if placed.exists() => Some(read(placed)?),
+                // It is missing or torn if no blob has been pulled yet.
+                _ => read(self.partial(digest)).ok(),
+            };
+            needed.extend(manifest.iter().flat_map(Manifest::digests));
+        }
+        // Manifests go first, so that none outlives its blobs.
+        for part in [layout::MANIFESTS, layout::BLOBS, layout::PARTIAL, layout::ENGINES] {
+            let remove = if part == layout::ENGINES { fs::remove_dir_all } else { fs::remove_file };
+            for (path, digest) in layout::entries(&self.folder.join(part))? {
+                if !needed.contains(&digest) {
+                    remove(path.clone()).map_err(Error::at(path))?;
+                }
+            }
+        }
+        Ok(())
+    }
+}
