@@ -1,28 +1,77 @@
 //! What a tokenizer and a policy settle: each code's token, and the tokens around a history.
 
 use anyhow::{Context, Result, bail, ensure};
-use recogem_catalog::Spelling;
-use recogem_contract::{Level, NO_TOKEN, Policy, Vocabulary};
+use bytes::Bytes;
+use recogem_catalog::{Catalog, Spelling};
+use recogem_contract::{Graph, Level, NO_TOKEN, Policy, Start, Vocabulary};
 use recogem_version::{Template, Tokenizer};
 
 /// Bounds the table of a level whose token has an absurd number. The planner has the real limit.
 const MAX_CODE: u32 = 1 << 24;
 
-pub(crate) struct Prompted {
+pub(crate) struct Prompted<'a> {
     pub spellings: Vec<Spelling>,
     pub vocabulary: Vocabulary,
     pub template: Template,
+    wording: Wording<'a>,
+}
+
+impl<'a> Prompted<'a> {
+    /// `None` for a model with codes of its own. `catalog_tokens` is how the catalog spelt its
+    /// levels.
+    pub fn new(
+        graph: &Graph,
+        tokenizer: Option<&Bytes>,
+        policy: &'a Policy,
+        catalog_tokens: Option<&[String]>,
+    ) -> Result<Option<Self>> {
+        if graph.codes.is_some() {
+            ensure!(policy.max_history != Some(0), "policy: `max_history` must be at least 1");
+            return refuse_token_keys(policy).map(|()| None);
+        }
+        let tokenizer = &Tokenizer::new(tokenizer.context(
+            "the checkpoint has no tokenizer.json and no spiece.model; copy in the tokenizer that \
+             the model was trained with",
+        )?)?;
+        let max_history = policy.max_history.filter(|&items| items > 0).context(
+            "policy: a model that reads tokens needs `max_history`: the most items that a history \
+             had in training",
+        )?;
+        ensure!(
+            policy.prompt.is_some() || graph.start != Start::LastOfContext,
+            "policy: a decoder-only model needs `prompt`: the text it was trained on, with \
+             {{history}} in place of the items"
+        );
+        let spellings = spellings(policy.tokens.as_deref().or(catalog_tokens))?;
+        let levels = levels(tokenizer, &spellings)?;
+        let wording = Wording::new(policy)?;
+        let encode =
+            |sids: &[&[u32]]| Ok(tokenizer.encode(&wording.render(&spellings, sids), true)?);
+        let template = template(&levels, max_history, encode)?;
+        let suffix = tokenizer.encode(policy.suffix.as_deref().unwrap_or_default(), false)?;
+        let max_context = policy.max_context.unwrap_or(template.length(levels.len(), max_history));
+        let vocabulary = Vocabulary { levels, suffix, max_context };
+        Ok(Some(Self { spellings, vocabulary, template, wording }))
+    }
+
+    /// The prompt of a catalog's first items, as text and as tokens.
+    pub fn example(&self, catalog: &Catalog) -> (String, Vec<u32>) {
+        let items = 0..catalog.len().min(self.template.max_history).min(2) as u32;
+        let sids: Vec<_> = items.map(|item| catalog.sid(item)).collect();
+        let text = self.wording.render(&self.spellings, &sids);
+        (text, self.template.render(&self.vocabulary.levels, &sids))
+    }
 }
 
 /// The policy's texts, cut at their placeholders.
-pub(crate) struct Wording<'a> {
+struct Wording<'a> {
     prompt: (&'a str, &'a str),
     item: (&'a str, &'a str),
     separator: &'a str,
 }
 
 impl<'a> Wording<'a> {
-    pub fn new(policy: &'a Policy) -> Result<Self> {
+    fn new(policy: &'a Policy) -> Result<Self> {
         let cut = |key: &str, text: &'a Option<String>, mark: &'static str| {
             let halves = text.as_deref().unwrap_or(mark).split_once(mark);
             let halves = halves.filter(|(_, after)| !after.contains(mark));
@@ -35,7 +84,7 @@ impl<'a> Wording<'a> {
         })
     }
 
-    pub fn render(&self, spellings: &[Spelling], sids: &[&[u32]]) -> String {
+    fn render(&self, spellings: &[Spelling], sids: &[&[u32]]) -> String {
         let item = |sid: &&[u32]| {
             let tokens: String =
                 spellings.iter().zip(*sid).map(|(s, code)| s.spell(code)).collect();
@@ -46,24 +95,8 @@ impl<'a> Wording<'a> {
     }
 }
 
-/// `catalog_tokens` is how the catalog spelt its levels. The codes come from the tokenizer and not
-/// from the catalog, so that a new catalog keeps the contract.
-pub(crate) fn prompted(
-    tokenizer: &Tokenizer,
-    policy: &Policy,
-    catalog_tokens: Option<&[String]>,
-    decoder_only: bool,
-) -> Result<Prompted> {
-    let max_history = policy.max_history.filter(|&items| items > 0).context(
-        "policy: a model that reads tokens needs `max_history`: the most items that a history \
-         had in training",
-    )?;
-    ensure!(
-        policy.prompt.is_some() || !decoder_only,
-        "policy: a decoder-only model needs `prompt`: the text it was trained on, with {{history}} \
-         in place of the items"
-    );
-    let templates = policy.tokens.as_deref().or(catalog_tokens).context(
+fn spellings(templates: Option<&[String]>) -> Result<Vec<Spelling>> {
+    let templates = templates.context(
         "policy: the catalog's codes are integers, so `tokens` must say how each level is spelt, \
          such as [\"<a_{code}>\", \"<b_{code}>\", \"<c_{code}>\"]",
     )?;
@@ -72,16 +105,11 @@ pub(crate) fn prompted(
         let why = || format!("policy: {template:?} in `tokens` must hold `{{code}}` once");
         Spelling::new(template).with_context(why)
     };
-    let spellings = templates.iter().map(spelling).collect::<Result<Vec<_>>>()?;
-    let levels = levels(tokenizer, &spellings)?;
-    let wording = Wording::new(policy)?;
-    let encode = |sids: &[&[u32]]| Ok(tokenizer.encode(&wording.render(&spellings, sids), true)?);
-    let template = template(&levels, max_history, encode)?;
-    let suffix = tokenizer.encode(policy.suffix.as_deref().unwrap_or_default(), false)?;
-    let max_context = policy.max_context.unwrap_or(template.length(levels.len(), max_history));
-    Ok(Prompted { spellings, vocabulary: Vocabulary { levels, suffix, max_context }, template })
+    templates.iter().map(spelling).collect()
 }
 
+/// The codes come from the tokenizer and not from the catalog, so that a new catalog keeps the
+/// contract.
 fn levels(tokenizer: &Tokenizer, spellings: &[Spelling]) -> Result<Vec<Level>> {
     let mut levels = vec![Vec::new(); spellings.len()];
     for (token, id) in tokenizer.tokens() {
@@ -143,7 +171,7 @@ fn template(
 }
 
 /// Refuses the keys that only a model with a tokenizer can follow.
-pub(crate) fn refuse_token_keys(policy: &Policy) -> Result<()> {
+fn refuse_token_keys(policy: &Policy) -> Result<()> {
     let keys = [
         ("max_context", policy.max_context.is_some()),
         ("tokens", policy.tokens.is_some()),

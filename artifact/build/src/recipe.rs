@@ -2,22 +2,18 @@
 
 use std::collections::BTreeMap;
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
+use anyhow::{Context, Result, anyhow, bail};
 use bytes::Bytes;
 use rayon::prelude::*;
 use recogem_catalog::{Catalog, Listing, Spelling};
-use recogem_contract::{Digest, Graph, Plan, Policy, Start};
+use recogem_contract::{Digest, Plan, Policy};
 use recogem_version::{
     Blob, CatalogEntry, Content, Documents, Draft, FORMAT, Manifest, Outline, TensorEntry,
-    Tokenizer, check_name, gate,
+    check_name, gate,
 };
 use serde::Serialize;
 
-use crate::{
-    Checkpoint, pairing,
-    prompt::{self, Prompted, Wording},
-    tensors,
-};
+use crate::{Checkpoint, pairing, prompt::Prompted, tensors};
 
 /// Told what a build is doing, how much of that is done, and how much there is.
 type Progress<'a> = &'a (dyn Fn(&str, u64, u64) + Sync);
@@ -104,7 +100,7 @@ impl Recipe<'_> {
         };
         let tokenizer = tokenizer.as_ref().filter(|_| graph.codes.is_none());
         let tokens = self.catalog_tokens();
-        let prompted = prompted(&graph, tokenizer, policy, tokens.as_deref())?;
+        let prompted = Prompted::new(&graph, tokenizer, policy, tokens.as_deref())?;
         let plan = Plan::new(&graph, policy, prompted.as_ref().map(|p| &p.vocabulary))?;
         if let Some(prompted) = &prompted {
             prompted.template.check(&plan)?;
@@ -142,16 +138,8 @@ impl Recipe<'_> {
 
         let documents = Documents { manifest, graph, policy: policy_json, contract };
         let outline = gate(Digest::of(&documents.manifest), &documents)?;
-        let mut example = None;
-        if let Some(catalog) = &catalog {
-            outline.check_catalog(catalog)?;
-            if let Some(Prompted { spellings, template, .. }) = &prompted {
-                let items = 0..catalog.len().min(template.max_history).min(2) as u32;
-                let sids: Vec<_> = items.map(|item| catalog.sid(item)).collect();
-                let text = Wording::new(policy)?.render(spellings, &sids);
-                example = Some((text, template.render(&plan.contract.levels, &sids)));
-            }
-        }
+        catalog.iter().try_for_each(|catalog| outline.check_catalog(catalog))?;
+        let example = prompted.zip(catalog).map(|(prompted, catalog)| prompted.example(&catalog));
         let (manifest, engines) = (documents.manifest, Vec::new());
         Ok(Built { draft: Draft { outline, manifest, blobs: blobs.0, engines }, example })
     }
@@ -244,22 +232,4 @@ impl Recipe<'_> {
         };
         Ok((Some(catalog), entry))
     }
-}
-
-fn prompted(
-    graph: &Graph,
-    tokenizer: Option<&Bytes>,
-    policy: &Policy,
-    tokens: Option<&[String]>,
-) -> Result<Option<Prompted>> {
-    if graph.codes.is_some() {
-        ensure!(policy.max_history != Some(0), "policy: `max_history` must be at least 1");
-        return prompt::refuse_token_keys(policy).map(|()| None);
-    }
-    let tokenizer = tokenizer.context(
-        "the checkpoint has no tokenizer.json and no spiece.model; copy in the tokenizer that \
-         the model was trained with",
-    )?;
-    let decoder_only = graph.start == Start::LastOfContext;
-    prompt::prompted(&Tokenizer::new(tokenizer)?, policy, tokens, decoder_only).map(Some)
 }
