@@ -74,8 +74,8 @@ pub async fn run(args: Args) -> Result<()> {
         cases = (0..wanted).map(|i| cases[i * cases.len() / wanted].clone()).collect();
     }
 
-    let (store, device) = (args.source.store.open()?, args.source.device);
-    let first = source::load(&store, &args.source.reference()?).await?;
+    let ((store, reference), device) = (args.source.version.open()?, args.source.device);
+    let first = source::load(&store, &reference).await?;
     let compares = args.against_device.is_some() || args.against_profile.is_some();
     let second = match &args.against {
         Some(name) => Some(source::load(&store, &Reference::version(name)).await?),

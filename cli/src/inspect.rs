@@ -2,8 +2,7 @@
 
 use std::io::{self, Write};
 
-use anyhow::{Context, Result};
-use clap::ArgGroup;
+use anyhow::Result;
 use indicatif::HumanBytes;
 use recogem_contract::{FieldKind, Flow, Parts};
 use recogem_engine_cuda::{CatalogSize, Footprint, Target};
@@ -12,16 +11,9 @@ use recogem_version::{CatalogEntry, Outline};
 use serde_json::{Map, json};
 
 #[derive(clap::Args)]
-#[command(group(ArgGroup::new("which").args(["version", "channel"]).required(true)))]
 pub struct Args {
     #[command(flatten)]
-    store: crate::store::Args,
-    /// A version's name or digest.
-    #[arg(long, value_name = "NAME")]
-    version: Option<String>,
-    /// The version that this channel points at.
-    #[arg(long, value_name = "NAME")]
-    channel: Option<String>,
+    version: crate::store::VersionArgs,
     /// Shows only what has changed since this version.
     #[arg(long, value_name = "NAME")]
     against: Option<String>,
@@ -32,10 +24,9 @@ pub struct Args {
 
 #[tokio::main]
 pub async fn run(args: Args) -> Result<()> {
-    let store = args.store.open()?;
+    let (store, reference) = args.version.open()?;
     let read = async |reference| store.outline(store.resolve(&reference).await?.digest).await;
-    let reference = crate::store::reference(args.version.as_deref(), args.channel.as_deref());
-    let outline = read(reference.context("give --version or --channel")?).await?;
+    let outline = read(reference).await?;
     let mut out = io::stdout();
     if let Some(old) = args.against {
         let changes = outline.changes_since(&read(Reference::version(&old)).await?);

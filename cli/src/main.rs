@@ -6,6 +6,7 @@ mod build;
 mod cluster;
 mod completions;
 mod crds;
+mod daemon;
 mod demo;
 mod device;
 mod eval;

@@ -1,10 +1,8 @@
-use anyhow::Context;
+//! `recogem operator`.
+
 use recogem_operator::Config;
-use tokio::{
-    net::TcpListener,
-    signal::unix::{SignalKind, signal},
-};
-use tokio_util::sync::CancellationToken;
+
+use crate::daemon;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -30,12 +28,10 @@ pub async fn run(Args { image, namespace, name, identity, http_port }: Args) -> 
     let kube = crate::cluster::config(None).await?;
     // A cluster whose API server has an IPv6 address gives such addresses to its pods.
     let ipv6 = kube.cluster_url.host().is_some_and(|host| host.starts_with('['));
-    let shutdown = CancellationToken::new();
-    let (mut terminate, cancel) = (signal(SignalKind::terminate())?, shutdown.clone());
-    tokio::spawn(async move { terminate.recv().await.inspect(|()| cancel.cancel()) });
+    let shutdown = daemon::shutdown()?;
     let config = Config { namespace, image, name, identity, ipv6 };
     let http = match http_port.map(|port| format!("{}:{port}", config.any_address())) {
-        Some(at) => Some(TcpListener::bind(&at).await.with_context(|| format!("binding {at}"))?),
+        Some(at) => Some(daemon::bind("--http-port", at).await?),
         None => None,
     };
     Ok(recogem_operator::run(kube.try_into()?, config, http, shutdown).await?)

@@ -15,7 +15,8 @@ pub struct Args {
 
 #[tokio::main]
 pub async fn run(Args { source }: Args) -> Result<()> {
-    let version = source::load(&source.store.open()?, &source.reference()?).await?;
+    let (store, reference) = source.version.open()?;
+    let version = source::load(&store, &reference).await?;
     let runtime = source::offline(source.device, version).await?;
     let Totals { answered, refused } = lines::answer(runtime, io::stdin(), io::stdout()).await?;
     ensure!(

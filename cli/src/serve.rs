@@ -5,13 +5,13 @@ use std::{path::PathBuf, time::Duration};
 use anyhow::{Context, Result};
 use clap::builder::ArgPredicate;
 use recogem_runtime::{Listeners, Options, Patience, Runtime, Tls, Tokens, control};
-use tokio::{
-    net::TcpListener,
-    signal::unix::{SignalKind, signal},
-};
 use tokio_util::sync::CancellationToken;
 
-use crate::{follow::Follower, source};
+use crate::{
+    daemon::{self, bind},
+    follow::Follower,
+    source,
+};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -91,7 +91,7 @@ async fn serve(args: Args) -> Result<()> {
         tls: tls.transpose()?,
         tokens: security.token_file.map(Tokens::open).transpose()?,
     };
-    let shutdown = on_signal()?;
+    let shutdown = daemon::shutdown()?;
     let listeners =
         Listeners { http: bind("--http", &http).await?, grpc: bind("--grpc", &grpc).await? };
     let (device, http, grpc) =
@@ -107,14 +107,17 @@ async fn serve(args: Args) -> Result<()> {
         match &socket {
             Some(socket) => {
                 let never = CancellationToken::new();
-                let served =
-                    control::serve(runtime.clone(), source.store.url.clone().into(), socket, never);
+                let served = control::serve(
+                    runtime.clone(),
+                    source.version.store.url.clone().into(),
+                    socket,
+                    never,
+                );
                 served.await.with_context(|| format!("--control {}", socket.display()))?;
             }
             None => {
-                let follower =
-                    Follower::start(runtime.clone(), source.store.open()?, source.reference()?);
-                follower.await?.follow(*poll).await;
+                let (store, reference) = source.version.open()?;
+                Follower::start(runtime.clone(), store, reference).await?.follow(*poll).await;
             }
         }
         Ok(())
@@ -123,24 +126,4 @@ async fn serve(args: Args) -> Result<()> {
         ended = steer => ended,
         ended = recogem_runtime::serve(runtime.clone(), listeners, options, shutdown) => Ok(ended?),
     }
-}
-
-async fn bind(flag: &str, address: &str) -> Result<TcpListener> {
-    TcpListener::bind(address).await.with_context(|| format!("cannot listen on {flag} {address}"))
-}
-
-fn on_signal() -> Result<CancellationToken> {
-    let (mut end, mut interrupt) =
-        (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
-    let shutdown = CancellationToken::new();
-    let signalled = shutdown.clone();
-    tokio::spawn(async move {
-        tokio::select! {
-            _ = end.recv() => {}
-            _ = interrupt.recv() => {}
-        }
-        tracing::info!("draining");
-        signalled.cancel();
-    });
-    Ok(shutdown)
 }

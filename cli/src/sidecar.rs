@@ -1,11 +1,10 @@
+//! `recogem sidecar`.
+
 use std::{net::SocketAddr, path::PathBuf};
 
-use anyhow::Context;
 use recogem_sidecar::Config;
-use tokio::{
-    net::TcpListener,
-    signal::unix::{SignalKind, signal},
-};
+
+use crate::daemon;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -28,11 +27,11 @@ pub struct Args {
 #[tokio::main]
 pub async fn run(Args { store, volume, socket, tls, listen }: Args) -> anyhow::Result<()> {
     let store = store.open()?;
-    let mut terminate = signal(SignalKind::terminate())?;
-    let listener = TcpListener::bind(listen).await.with_context(|| format!("binding {listen}"))?;
+    let shutdown = daemon::shutdown()?;
+    let listener = daemon::bind("--listen", listen).await?;
     tracing::info!(control = %listener.local_addr()?, "listening");
     tokio::select! {
         ended = recogem_sidecar::run(Config { store, volume, socket, tls }, listener) => Ok(ended?),
-        _ = terminate.recv() => Ok(()),
+        () = shutdown.cancelled() => Ok(()),
     }
 }

@@ -1,4 +1,4 @@
-//! The flags that name a version, and its way from the store into a runtime.
+//! A version's way from the store into a runtime, and the flags that name both ends.
 
 use anyhow::{Context, Result};
 use recogem_runtime::{Patience, Runtime};
@@ -9,26 +9,12 @@ use crate::{device, store};
 
 #[derive(clap::Args)]
 #[group(skip)]
-#[command(group = clap::ArgGroup::new("reference").required(true))]
 pub struct Args {
     #[command(flatten)]
-    pub store: store::Args,
-    /// A version's name or digest.
-    #[arg(long, value_name = "NAME", group = "reference")]
-    pub version: Option<String>,
-    /// The version that this channel points to.
-    #[arg(long, value_name = "NAME", group = "reference")]
-    pub channel: Option<String>,
+    pub version: store::VersionArgs,
     /// Where the model runs.
     #[arg(long, value_enum, default_value = "auto")]
     pub device: device::Choice,
-}
-
-impl Args {
-    pub fn reference(&self) -> Result<Reference> {
-        store::reference(self.version.as_deref(), self.channel.as_deref())
-            .context("give --version or --channel")
-    }
 }
 
 pub async fn load(store: &Store, reference: &Reference) -> Result<Version> {

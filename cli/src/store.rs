@@ -25,6 +25,28 @@ impl Args {
     }
 }
 
+/// A store, and one version in it.
+#[derive(clap::Args)]
+#[group(skip)]
+#[command(group = clap::ArgGroup::new("reference").required(true))]
+pub struct VersionArgs {
+    #[command(flatten)]
+    pub store: Args,
+    /// A version's name or digest.
+    #[arg(long, value_name = "NAME", group = "reference")]
+    version: Option<String>,
+    /// The version that this channel points at.
+    #[arg(long, value_name = "NAME", group = "reference")]
+    channel: Option<String>,
+}
+
+impl VersionArgs {
+    pub fn open(&self) -> Result<(Store, Reference)> {
+        let reference = reference(self.version.as_deref(), self.channel.as_deref());
+        Ok((self.store.open()?, reference.context("give --version or --channel")?))
+    }
+}
+
 /// What a pair of flags such as `--version` and `--channel` names. Clap lets at most one through.
 pub fn reference(version: Option<&str>, channel: Option<&str>) -> Option<Reference> {
     version.map(Reference::version).or(channel.map(|name| Reference::Channel(name.into())))
