@@ -1,1 +1,1 @@
-"""The PyTorch side of recogem: the lazy decoder, its demo checkpoints, and benchmark peers."""
+"""Clients for recogem, the lazy decoder in PyTorch, and benchmarks."""

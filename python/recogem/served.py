@@ -32,6 +32,19 @@ def report(name: str, figures: Figures) -> Figures:
     return figures
 
 
+def get(address: str, path: str) -> str:
+    """A page of a server on this machine, which no proxy could reach."""
+    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    with direct.open(f"http://{address}{path}") as response:
+        return str(response.read().decode())
+
+
+def metrics(address: str) -> dict[str, float]:
+    """A server's metrics that have no labels, by their names after `recogem_`."""
+    found = re.findall(r"^recogem_(\w+) (\S+)$", get(address, "/metrics"), re.MULTILINE)
+    return {name: float(value) for name, value in found}
+
+
 class Site:
     """Load is drawn from the version `base`, which is served first."""
 
@@ -64,12 +77,8 @@ class Site:
             finally:
                 server.terminate()
 
-    def get(self, path: str) -> str:
-        with urllib.request.urlopen(f"http://{self.addresses['http']}{path}") as response:
-            return str(response.read().decode())
-
     def metric(self, name: str) -> float:
-        return float(re.findall(rf"^recogem_{name} (\S+)", self.get("/metrics"), re.MULTILINE)[0])
+        return metrics(self.addresses["http"])[name]
 
     def memory(self) -> dict[str, int]:
         host = re.findall(r"RssAnon:\s*(\d+)", Path(f"/proc/{self.pid}/status").read_text())[0]
@@ -81,7 +90,7 @@ class Site:
         start = time.monotonic()
         while time.monotonic() < start + 120:
             try:
-                if json.loads(self.get("/v1/version"))["version"] == version:
+                if json.loads(get(self.addresses["http"], "/v1/version"))["version"] == version:
                     return time.monotonic() - start
             except OSError:  # The server has no version yet.
                 pass

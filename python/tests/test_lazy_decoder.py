@@ -1,5 +1,6 @@
 """Random lazy decoders against the PyTorch reference, over every option and ragged batches."""
 
+import json
 import random
 
 import pytest
@@ -156,3 +157,10 @@ def test_random_checkpoint(case, tmp_path, report):
         return logits
 
     assert_agrees(answers, search, LazyDecoder.load(tmp_path / "model"), bind, caps, report)
+
+
+def test_a_checkpoint_with_a_sid_space_label_loads(tmp_path):
+    LazyDecoder(config()).save(tmp_path)
+    saved = json.loads((tmp_path / "config.json").read_text())
+    write_json(tmp_path / "config.json", saved | {"sid_space": "march"})
+    assert LazyDecoder.load(tmp_path).config == config()

@@ -9,7 +9,6 @@ import argparse
 import hashlib
 import json
 import os
-import re
 import shutil
 import subprocess
 import tempfile
@@ -20,8 +19,9 @@ from pathlib import Path
 import numpy as np
 
 from recogem.live_updates import write_catalog
+from recogem.served import metrics
 from recogem.waits import inputs
-from recogem.waits.rig import Cost, curl, free_address, get, minio, run, running
+from recogem.waits.rig import Cost, curl, free_address, minio, run, running
 
 # What was done, on what, what it cost, and its floor in seconds.
 Row = tuple[str, str, Cost, float | None]
@@ -141,14 +141,12 @@ class Waits:
         """Seconds per answer at saturation: in all, and in the engine."""
         http, grpc = free_address(), free_address()
         serve = [self.binary, "serve", *self.first, "--device=cpu", "--http", http, "--grpc", grpc]
-        with running(*serve, ready=f"http://{http}/readyz"):
+        with running(*serve, ready=(http, "/readyz")):
             endpoint = f"{scheme}://{http if scheme == 'http' else grpc}"
             load = ["--endpoint", endpoint, "--requests", str(requests), "--duration=2s", "--json"]
             report = json.loads(subprocess.check_output([self.binary, "bench", *load]))
-            page = get(f"http://{http}/metrics")
-        metrics = dict(re.findall(r"^recogem_(\w+) (\S+)$", page, re.M))
-        engine = float(metrics["engine_seconds_sum"]) / float(metrics["answers_total"])
-        return 1 / report["qps"], engine
+            counts = metrics(http)
+        return 1 / report["qps"], counts["engine_seconds_sum"] / counts["answers_total"]
 
     def lines(self) -> Iterator[Row]:
         items, lines, path = 100_000, 100_000 * self.scale, self.folder / "lines.jsonl"

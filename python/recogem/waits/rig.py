@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-import httpx
+from recogem.served import get
 
 KEY, SECRET = "waits-key", "waits-secret"
 
@@ -44,21 +44,17 @@ def free_address() -> str:
         return f"127.0.0.1:{listener.getsockname()[1]}"
 
 
-def get(url: str) -> str:
-    return httpx.get(url, trust_env=False).raise_for_status().text
-
-
 @contextmanager
-def running(*words: object, ready: str) -> Iterator[None]:
-    """Keeps a server up. It has started once the URL `ready` answers."""
+def running(*words: object, ready: tuple[str, str]) -> Iterator[None]:
+    """Keeps a server up. It has started once `ready`, an address and a path, answers."""
     quiet = subprocess.DEVNULL
     with subprocess.Popen([*map(str, words)], stdout=quiet, stderr=quiet) as server:
         try:
             while True:
                 try:
-                    get(ready)
+                    get(*ready)
                     break
-                except httpx.HTTPError as error:
+                except OSError as error:
                     if server.poll() is not None:
                         raise RuntimeError(f"{words} has ended") from error
                     time.sleep(0.05)
@@ -77,7 +73,7 @@ def minio(folder: Path) -> Iterator[None]:
     os.environ.update(MINIO_ROOT_USER=KEY, MINIO_ROOT_PASSWORD=SECRET, MINIO_UPDATE="off")
     os.environ.update(AWS_ACCESS_KEY_ID=KEY, AWS_SECRET_ACCESS_KEY=SECRET, MINIO_BROWSER="off")
     os.environ.update(AWS_ENDPOINT=f"http://{address}")
-    ready = f"http://{address}/minio/health/cluster"
+    ready = address, "/minio/health/cluster"
     with running("minio", "server", "--address", address, folder, ready=ready):
         yield
 
