@@ -10,7 +10,7 @@ use pulp::Simd;
 use crate::{
     Buffer, Matrix, MatrixMut,
     buffer::LINE,
-    gemm::{Onto, TILE_ROWS, gemm},
+    gemm::{Next, Onto, TILE_ROWS, gemm},
     simd::{add_scaled, dot, update, with_simd},
     softmax::{exponentiate, maximum},
     threads::{Axis, runs, share},
@@ -71,6 +71,21 @@ struct Block {
     tokens: Range<usize>,
 }
 
+impl Block {
+    /// A request's blocks, head after head.
+    fn all(span: &Span, heads: Range<usize>, causal: bool) -> impl Iterator<Item = Self> {
+        let Span { queries, tokens } = span;
+        heads.flat_map(move |head| {
+            runs(queries.len(), BLOCK_ROWS, TILE_ROWS).map(move |run| Self {
+                head,
+                rows: queries.start + run.start..queries.start + run.end,
+                position: run.start,
+                tokens: tokens.start..if causal { tokens.start + run.end } else { tokens.end },
+            })
+        })
+    }
+}
+
 impl Attention<'_> {
     pub fn run(&self, mut out: MatrixMut) {
         let (query, dim) = (self.query, self.head_dim);
@@ -86,17 +101,18 @@ impl Attention<'_> {
         let longest = spans.iter().map(|span| span.tokens.len()).max().unwrap_or(0);
         share(out, Axis::Cols, dim, cost, |cols, mut out| {
             let mut scores = Buffer::new(BLOCK_ROWS * self.width(longest));
-            for Span { queries, tokens } in spans {
-                for (own, head) in (cols.start / dim..cols.end / dim).enumerate() {
-                    for run in runs(queries.len(), BLOCK_ROWS, TILE_ROWS) {
-                        let rows = queries.start + run.start..queries.start + run.end;
-                        let out = out.block(rows.clone(), own * dim..(own + 1) * dim);
-                        let end = if causal { tokens.start + run.end } else { tokens.end };
-                        let block =
-                            Block { head, rows, position: run.start, tokens: tokens.start..end };
-                        with_simd!(|simd| self.attend(simd, &block, &mut scores, out));
-                    }
-                }
+            let heads = cols.start / dim..cols.end / dim;
+            let of_request = |span| Block::all(span, heads.clone(), causal);
+            let mut blocks = spans.iter().flat_map(of_request).peekable();
+            while let Some(block) = blocks.next() {
+                let (first, next) = (block.head * dim - cols.start, blocks.peek());
+                let out = out.block(block.rows.clone(), first..first + dim);
+                with_simd!(|simd| self.attend(
+                    simd,
+                    [&block, next.unwrap_or(&block)],
+                    &mut scores,
+                    out
+                ));
             }
         });
     }
@@ -113,16 +129,23 @@ impl Attention<'_> {
         group * self.head_dim..(group + 1) * self.head_dim
     }
 
-    /// Each phase runs over all of the block's rows, so that their latencies overlap.
+    /// Each phase runs over all of the block's rows, so that their latencies overlap. Meanwhile
+    /// the next block's keys and values, which have left the nearer caches, are fetched.
     #[inline(always)]
-    fn attend<S: Simd>(&self, simd: S, block: &Block, scores: &mut [f32], mut out: MatrixMut) {
+    fn attend<S: Simd>(
+        &self,
+        simd: S,
+        [block, next]: [&Block; 2],
+        scores: &mut [f32],
+        mut out: MatrixMut,
+    ) {
         let (rows, len) = (block.rows.len(), block.tokens.len());
         let width = self.width(len);
         if width == 0 {
             return (0..rows).for_each(|row| out.row(row).fill(0.0));
         }
         let scores = &mut scores[..rows * width];
-        self.score(simd, block, scores, width);
+        self.score(simd, [block, next], scores, width);
 
         let mut factors = [0.0; BLOCK_ROWS];
         for (row, peak) in scores.chunks(width).zip(&mut factors) {
@@ -134,10 +157,11 @@ impl Attention<'_> {
 
         match self.context.filter(|_| len > 0) {
             Some(Context { values, .. }) => {
-                let cols = self.shared(block.head, values.cols());
-                let weights = Matrix::strided(scores, rows, len, width);
-                let values = values.block(block.tokens.clone(), cols);
-                gemm(weights, values, Onto::Zero, out.row_range(0..rows), &[]);
+                let of =
+                    |b: &Block| values.block(b.tokens.clone(), self.shared(b.head, values.cols()));
+                let (weights, out) =
+                    (Matrix::strided(scores, rows, len, width), out.row_range(0..rows));
+                gemm(weights, of(block), Onto::Zero, out, Next::Matrix(of(next)));
             }
             None => (0..rows).for_each(|row| out.row(row).fill(0.0)),
         }
@@ -165,16 +189,23 @@ impl Attention<'_> {
 
     /// Fills in the scores, which are still to be multiplied by `scale`.
     #[inline(always)]
-    fn score<S: Simd>(&self, simd: S, block: &Block, scores: &mut [f32], width: usize) {
+    fn score<S: Simd>(
+        &self,
+        simd: S,
+        [block, next]: [&Block; 2],
+        scores: &mut [f32],
+        width: usize,
+    ) {
         let Block { head, position, .. } = *block;
         let (dim, len) = (self.head_dim, block.tokens.len());
         let query = self.query.block(block.rows.clone(), head * dim..(head + 1) * dim);
         if let Some(Context { keys, .. }) = self.context.filter(|_| len > 0) {
             // Whole vectors are faster. What the columns past `len` give is overwritten below.
             let end = keys.cols().min(block.tokens.start + len.next_multiple_of(S::F32_LANES));
+            let next = keys.block(self.shared(next.head, keys.rows()), next.tokens.clone());
             let keys = keys.block(self.shared(head, keys.rows()), block.tokens.start..end);
             let out = MatrixMut::strided(scores, query.rows(), keys.cols(), width);
-            gemm(query, keys, Onto::Zero, out, &[]);
+            gemm(query, keys, Onto::Zero, out, Next::Matrix(next));
         }
         let causal = self.context.is_some_and(|context| context.causal);
         for (i, row) in scores.chunks_mut(width).enumerate() {

@@ -9,7 +9,7 @@ use pulp::Simd;
 use crate::{
     Buffer, Matrix, MatrixMut, Packed,
     buffer::LINE,
-    gemm::{Onto, TILE_ROWS, gemm},
+    gemm::{Next, Onto, TILE_ROWS, gemm},
     linear::BLOCK_ROWS,
     simd::{update, with_simd},
     softmax::{exponentiate, maximum},
@@ -74,7 +74,7 @@ impl Projections<'_> {
                 let first = shared(head, keys.rows()) + at % dim;
                 let onto = if at % dim == 0 { Onto::Zero } else { Onto::Out };
                 let out = out.block(0..rows.len(), head * tokens..(head + 1) * tokens);
-                gemm(a, keys.row_range(first..first + len), onto, out, &[]);
+                gemm(a, keys.row_range(first..first + len), onto, out, Next::Floats(&[]));
                 at += len;
             }
         });
@@ -87,7 +87,8 @@ impl Projections<'_> {
                     let b = Matrix::new(weights, panel).block(head * dim..(head + 1) * dim, 0..len);
                     let own = first - cols.start..first - cols.start + len;
                     let out = out.block(head * tokens..(head + 1) * tokens, own);
-                    let next = weights.get((head + 1) * dim * panel..).unwrap_or_default();
+                    let next =
+                        Next::Floats(weights.get((head + 1) * dim * panel..).unwrap_or_default());
                     gemm(values.block(0..tokens, start..start + dim), b, Onto::Zero, out, next);
                 }
             }
@@ -110,13 +111,13 @@ impl Folded {
             for block in runs(rows.len(), BLOCK_ROWS, TILE_ROWS) {
                 let from = rows.start + block.start..rows.start + block.end;
                 let all = MatrixMut::strided(&mut scores, block.len(), wide, stride);
-                gemm(x.row_range(from.clone()), keys, Onto::Zero, all, &self.keys);
+                gemm(x.row_range(from.clone()), keys, Onto::Zero, all, Next::Floats(&self.keys));
                 with_simd!(|simd| for row in scores.chunks_mut(stride).take(block.len()) {
                     self.softmax(simd, &mut row[..wide], &mut padded);
                 });
                 let weights = Matrix::strided(&scores, block.len(), wide, stride);
                 let onto = residual.map_or(Onto::Zero, |all| Onto::Matrix(all.row_range(from)));
-                gemm(weights, values, onto, out.row_range(block), &self.values);
+                gemm(weights, values, onto, out.row_range(block), Next::Floats(&self.values));
             }
         });
     }

@@ -20,6 +20,14 @@ pub(crate) enum Onto<'a> {
     Out,
 }
 
+/// What a product draws into the cache for the one after it: a line for each step of a tile.
+#[derive(Clone, Copy)]
+pub(crate) enum Next<'a> {
+    Floats(&'a [f32]),
+    /// One whose rows lie apart, and that is about as high as `b`. A tile takes a line of each row.
+    Matrix(Matrix<'a>),
+}
+
 /// The columns of the widest tile.
 pub(crate) fn tile_cols() -> usize {
     fn cols<S: Simd>(_: S) -> usize {
@@ -33,7 +41,7 @@ pub(crate) const fn vectors<S: Simd>() -> usize {
 }
 
 /// `out = onto + a · b`, on this thread. Meanwhile it draws `next` into the cache.
-pub(crate) fn gemm(a: Matrix, b: Matrix, onto: Onto, mut out: MatrixMut, next: &[f32]) {
+pub(crate) fn gemm(a: Matrix, b: Matrix, onto: Onto, mut out: MatrixMut, next: Next) {
     let (rows, depth, cols) = (a.rows(), a.cols(), b.cols());
     assert!(b.rows() == depth && out.rows() == rows && out.cols() == cols);
     let out = out.raw();
@@ -59,7 +67,7 @@ struct Product<'a> {
     rows: usize,
     depth: usize,
     cols: usize,
-    next: &'a [f32],
+    next: Next<'a>,
 }
 
 impl Product<'_> {
@@ -83,9 +91,9 @@ impl Product<'_> {
     fn strip<S: Simd, const V: usize, const PARTIAL: bool>(&self, simd: S, col: usize) -> usize {
         let width = if PARTIAL { self.cols - col } else { S::F32_LANES };
         assert!(col + V * width <= self.cols);
-        let (mut row, mut fetched) = (0, 0);
+        let (mut row, mut tile) = (0, 0);
         while row < self.rows {
-            let ahead = if fetched < self.next.len() { &self.next[fetched] } else { self.b.0 };
+            let ahead = self.ahead(tile);
             // A last tile of one or two rows would wait on its own sums, so the last two share.
             let rows = match self.rows - row {
                 left @ (7 | 8) => left - 4,
@@ -102,10 +110,25 @@ impl Product<'_> {
                     _ => self.tile::<S, TILE_ROWS, V, PARTIAL>(simd, row, col, width, ahead),
                 }
             }
-            row += rows;
-            fetched += self.depth * LINE;
+            (row, tile) = (row + rows, tile + 1);
         }
         V * width
+    }
+
+    /// The first float that a strip's tile fetches, and how far on each further one is.
+    #[inline(always)]
+    fn ahead(&self, tile: usize) -> (*const f32, usize) {
+        match self.next {
+            Next::Floats(all) if tile * self.depth * LINE < all.len() => {
+                (&all[tile * self.depth * LINE], LINE)
+            }
+            // A row that starts inside a line reaches into one more.
+            Next::Matrix(all) if tile * LINE < all.cols() + LINE => {
+                let (first, stride) = all.raw();
+                (first.wrapping_add((tile * LINE).min(all.cols().saturating_sub(1))), stride)
+            }
+            _ => (self.b.0, 0),
+        }
     }
 
     /// # Safety
@@ -119,7 +142,7 @@ impl Product<'_> {
         row: usize,
         col: usize,
         width: usize,
-        mut ahead: *const f32,
+        (mut ahead, step): (*const f32, usize),
     ) {
         let place = |stride: usize, r: usize, v: usize| (row + r) * stride + col + v * width;
         let mut sums = [[simd.splat_f32s(0.0); V]; R];
@@ -142,7 +165,7 @@ impl Product<'_> {
                         sums[r][v] = simd.mul_add_e_f32s(x, loaded[v], sums[r][v]);
                     }
                 }
-                (b, ahead) = (b.wrapping_add(self.b.1), ahead.wrapping_add(LINE));
+                (b, ahead) = (b.wrapping_add(self.b.1), ahead.wrapping_add(step));
             }
             // Added last: a residual can dwarf the products, which would each be rounded to it.
             if let Some((onto, stride)) = self.onto {

@@ -7,7 +7,7 @@ use rayon::prelude::*;
 use crate::{
     Matrix, MatrixMut,
     buffer::Aligned,
-    gemm::{Onto, TILE_ROWS, gemm, tile_cols},
+    gemm::{Next, Onto, TILE_ROWS, gemm, tile_cols},
     simd::{add_scaled, with_simd},
     threads::{Axis, runs, share},
     transpose,
@@ -109,7 +109,7 @@ impl Packed {
                         None => Onto::Zero,
                     };
                     let own = cols.start - outputs.start..cols.end - outputs.start;
-                    let next = self.piece(first + self.panel, &depth);
+                    let next = Next::Floats(self.piece(first + self.panel, &depth));
                     gemm(a, b, onto, out.block(rows.clone(), own), next);
                 }
             }

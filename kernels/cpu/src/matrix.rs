@@ -28,6 +28,8 @@ impl<'a> Matrix<'a> {
 
     /// Row r starts at `data[r * stride]`. A stride of zero repeats one row.
     pub fn strided(data: &'a [f32], rows: usize, cols: usize, stride: usize) -> Self {
+        // A view of no columns holds no floats, so all its rows start at 0.
+        let stride = if cols == 0 { 0 } else { stride };
         Self { data: &data[..extent(rows, cols, stride)], rows, cols, stride }
     }
 

@@ -1,10 +1,8 @@
 //! `relu(x) · Wᵀ` that reads only the weights of positive inputs. In a trained network, ReLU
 //! leaves few of them.
 //!
-//! Inputs are taken a slab at a time, so that their weights stay in the L1 cache while all rows
-//! pass. A row's entries come in groups of a fixed size, so that no branch depends on the data.
-
-use std::ops::Range;
+//! A row's sums stay in registers while its entries are walked. Inputs are taken a slab at a time,
+//! so that most of their weights stay in the L1 cache while all rows pass.
 
 use pulp::{Simd, bytemuck};
 
@@ -18,51 +16,42 @@ use crate::{
 
 /// What a multiply-add costs here, where no weight stays in a register, in a dense product's.
 const COST: usize = 3;
-const SLAB: usize = 128;
-const GROUP: usize = 4;
-/// The entries that one row of a slab may overwrite.
-const REACH: usize = SLAB + LINE;
+const SLAB: usize = 256;
 
 /// The entries of a matrix that ReLU keeps, NaN among them: slab after slab, and in each, row after
-/// row. Zeros fill a row up to whole groups.
+/// row.
 pub(crate) struct Positive {
     values: Buffer,
     /// Each entry's column within its slab, as the bits of a float.
     columns: Buffer,
-    /// Each group's row, likewise.
-    rows: Buffer,
-    /// Each slab's groups.
-    slabs: Vec<Range<usize>>,
+    /// Where each row of each slab starts among the entries, and where the last ends.
+    starts: Vec<usize>,
 }
 
 impl Positive {
     /// `None` as soon as they are so many that a dense product is faster.
     pub fn of(x: Matrix) -> Option<Self> {
-        let most = x.rows() * (x.cols() / COST + SLAB) + REACH;
+        // `keep` writes up to a line past what it keeps.
+        let most = x.rows() * (x.cols() / COST + SLAB) + LINE;
         let [mut values, mut columns] = [(); 2].map(|()| Buffer::new(most));
-        let (mut rows, mut slabs, mut len) = (Buffer::new(most / GROUP), Vec::new(), 0);
+        let (mut starts, mut len) = (vec![0], 0);
         for first in (0..x.cols()).step_by(SLAB) {
-            let (start, end) = (len / GROUP, x.cols().min(first + SLAB));
+            let end = x.cols().min(first + SLAB);
+            let (values, columns) = (&mut *values, bytemuck::cast_slice_mut(&mut columns));
             with_simd!(|simd| for row in 0..x.rows() {
-                bytemuck::cast_slice_mut(&mut rows[len / GROUP..][..SLAB / GROUP]).fill(row as u32);
-                let values = &mut values[len..][..REACH];
-                let columns = bytemuck::cast_slice_mut(&mut columns[len..][..REACH]);
-                let count = keep(simd, &x.row(row)[first..end], values, columns);
-                values[count..][..GROUP].fill(0.0);
-                columns[count..][..GROUP].fill(0);
-                len += count.next_multiple_of(GROUP);
+                len += keep(simd, &x.row(row)[first..end], &mut values[len..], &mut columns[len..]);
+                starts.push(len);
             });
-            slabs.push(start..len / GROUP);
             if len > x.rows() * (end / COST) {
                 return None;
             }
         }
-        Some(Self { values, columns, rows, slabs })
+        Some(Self { values, columns, starts })
     }
 
     pub fn multiply(&self, weight: &Packed, residual: Option<Matrix>, out: MatrixMut) {
         let (rows, width) = (out.rows(), weight.panel_width());
-        let entries = self.slabs.last().map_or(0, |groups| groups.end * GROUP);
+        let entries = self.starts[self.starts.len() - 1];
         share(out, Axis::Cols, width, COST * entries * weight.outputs(), |cols, mut out| {
             let mut sums = Buffer::new(rows * width);
             for first in cols.clone().step_by(width) {
@@ -85,23 +74,23 @@ impl Positive {
     #[inline(always)]
     fn add_panel<S: Simd>(&self, simd: S, panel: &[f32], sums: &mut [f32]) {
         let (width, sums) = (vectors::<S>(), S::as_mut_simd_f32s(sums).0);
-        let (values, _) = self.values.as_chunks::<GROUP>();
-        let (columns, _) = bytemuck::cast_slice::<_, u32>(&self.columns).as_chunks::<GROUP>();
-        let rows: &[u32] = bytemuck::cast_slice(&self.rows);
-        for (slab, groups) in panel.chunks(SLAB * width * S::F32_LANES).zip(&self.slabs) {
-            let (mut ahead, slab) = (slab.as_ptr_range().end, S::as_simd_f32s(slab).0);
-            let entries = values[groups.clone()].iter().zip(&columns[groups.clone()]);
-            for ((values, columns), &row) in entries.zip(&rows[groups.clone()]) {
-                prefetch(ahead);
-                ahead = ahead.wrapping_add(LINE);
-                let mut added = [simd.splat_f32s(0.0); 4];
-                for (&value, &column) in values.iter().zip(columns) {
+        let (values, columns) = (&*self.values, bytemuck::cast_slice::<_, u32>(&self.columns));
+        let mut spans = self.starts.windows(2);
+        for slab in panel.chunks(SLAB * width * S::F32_LANES) {
+            // The next slab, or the next panel's first, follows this one in memory.
+            let mut ahead = slab.as_ptr_range().end;
+            let (last, slab) = (ahead.wrapping_add(slab.len()), S::as_simd_f32s(slab).0);
+            for (sums, span) in sums.chunks_exact_mut(width).zip(&mut spans) {
+                let (entries, mut added) = (span[0]..span[1], [simd.splat_f32s(0.0); 4]);
+                for (&value, &column) in values[entries.clone()].iter().zip(&columns[entries]) {
+                    prefetch(ahead.min(last));
+                    ahead = ahead.wrapping_add(LINE);
                     let weights = &slab[column as usize * width..][..width];
                     for (sum, &weight) in added.iter_mut().zip(weights) {
                         *sum = simd.mul_add_e_f32s(simd.splat_f32s(value), weight, *sum);
                     }
                 }
-                for (sum, added) in sums[row as usize * width..][..width].iter_mut().zip(added) {
+                for (sum, added) in sums.iter_mut().zip(added) {
                     *sum = simd.add_f32s(*sum, added);
                 }
             }

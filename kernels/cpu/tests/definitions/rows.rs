@@ -1,6 +1,6 @@
 use std::f64::consts::PI;
 
-use recogem_kernels_cpu::{Activation, Rotary, activate, log_sum_exp, norm};
+use recogem_kernels_cpu::{Activation, Rotary, activate, log_sum_exp, norm, transpose};
 
 use crate::{Gapped, dot, rng, sigmoid};
 
@@ -71,5 +71,14 @@ fn log_sum_exp_of_narrow_and_wide_ranges() {
         let sums = Gapped::filled(1, 3, |mut out| log_sum_exp(x.view(), out.row(0)));
         let one = |row| x.row(row).into_iter().map(f64::exp).sum::<f64>().ln();
         sums.assert_rows(|_| (0..3).map(one).collect());
+    }
+}
+
+#[test]
+fn transposes_with_and_without_edges() {
+    for (rows, cols) in [(0, 5), (3, 1), (16, 4), (17, 3), (50, 23)] {
+        let x = Gapped::random(&mut rng(), rows, cols, 1.0);
+        Gapped::filled(cols, rows, |out| transpose(x.view(), out))
+            .assert_rows(|col| (0..rows).map(|row| x.row(row)[col]).collect());
     }
 }
