@@ -145,7 +145,7 @@ fn held(owner: &GRDeployment, state: &State, seen: &Observed) -> Option<(&'stati
             ("Canary", message)
         }
         Hold::Barred(bar) => {
-            let (name, part) = (&bar.version.name, format!("{:?}", bar.part).to_lowercase());
+            let (name, part) = (&bar.version.name, bar.part);
             let message = format!(
                 "nothing with the same {part} as {name} reaches any user, nor does its catalog; \
                  publish another, or run {resume} to try it again"

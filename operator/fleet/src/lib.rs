@@ -10,14 +10,16 @@ mod authority;
 mod fleet;
 mod link;
 mod local;
+mod progress;
 mod resolve;
 mod view;
 
 pub use authority::{Authority, CertificateError};
 pub use fleet::{Endpoint, Fleet};
 pub use local::Local;
+pub use progress::Progress;
 pub use recogem_api::control::resolve_request::Reference;
-pub use view::{Progress, Resolution, View};
+pub use view::{Resolution, View};
 
 /// Unix milliseconds.
 pub fn now() -> u64 {

@@ -1,5 +1,7 @@
 //! A version as a rollout sees it, and the reasons to keep one out.
 
+use std::fmt;
+
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
@@ -54,6 +56,12 @@ pub enum Part {
     Catalog,
     Policy,
     Model,
+}
+
+impl fmt::Display for Part {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.write_str(&format!("{self:?}").to_lowercase())
+    }
 }
 
 /// Why a version is barred.
