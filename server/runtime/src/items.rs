@@ -7,6 +7,10 @@ use recogem_catalog::{Catalog, Column};
 use recogem_contract::{Boost, Flow, Mask, Shared};
 use recogem_engine::Ranking;
 
+/// Items whose IDs are fetched at once: enough to overlap the misses, and so few that the IDs are
+/// still in the cache when they are copied.
+const TOGETHER: usize = 128;
+
 /// Which items a request may get. Places are ascending.
 pub(crate) struct Wanted {
     pub top_k: usize,
@@ -56,18 +60,20 @@ impl Wanted {
             } else if found.places.is_empty() {
                 ranked.push((None, found));
             } else {
-                let shown = self.shown(catalog, shared, found.places.clone(), room);
-                ranked.extend(shown.into_iter().map(|place| (Some(place), found)));
+                let show = |place| ranked.push((Some(catalog.item_at(place)), found));
+                self.show(catalog, shared, found.places.clone(), room, show);
             }
         }
-        let items: Vec<_> = ranked.iter().map(|(at, _)| at.map(|at| catalog.item_at(at))).collect();
-        let ids: Vec<_> = items.iter().map(|item| item.map(|item| catalog.id(item))).collect();
-        let item = |((_, found), id): ((_, &Found), Option<&str>)| Item {
-            id: id.map(String::from),
-            sid: found.sid.to_vec(),
-            score: found.score,
-        };
-        ranked.into_iter().zip(ids).map(item).collect()
+        let (mut items, mut ids) = (Vec::with_capacity(ranked.len()), Vec::new());
+        for some in ranked.chunks(TOGETHER) {
+            ids.extend(some.iter().map(|(item, _)| item.map(|item| catalog.id(item))));
+            items.extend(ids.drain(..).zip(some).map(|(id, (_, found))| Item {
+                id: id.map(String::from),
+                sid: found.sid.to_vec(),
+                score: found.score,
+            }));
+        }
+        items
     }
 
     fn allowed(&self, places: Range<u32>) -> impl Iterator<Item = u32> {
@@ -78,17 +84,18 @@ impl Wanted {
         })
     }
 
-    /// Those of one SID's `places` that are returned, in order.
-    fn shown(
+    /// Calls `show` with those of one SID's `places` that are returned, in order.
+    fn show(
         &self,
         catalog: &Catalog,
         shared: &Shared,
         places: Range<u32>,
         room: usize,
-    ) -> Vec<u32> {
+        show: impl FnMut(u32),
+    ) {
         let most = room.min(shared.most.unwrap_or(usize::MAX));
         let Some(by) = shared.by.as_ref().filter(|_| places.len() > 1) else {
-            return self.allowed(places).take(most).collect();
+            return self.allowed(places).take(most).for_each(show);
         };
         let order = column(catalog, by).order(shared.lowest);
         let mut keyed: Vec<_> = self.allowed(places).map(|place| (order(place), place)).collect();
@@ -97,7 +104,7 @@ impl Wanted {
             keyed.truncate(most);
         }
         keyed.sort_unstable();
-        keyed.into_iter().map(|(_, place)| place).collect()
+        keyed.into_iter().map(|(_, place)| place).for_each(show);
     }
 
     /// The search boosts a SID by its best item, which this request may not be allowed.
