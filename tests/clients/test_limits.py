@@ -17,10 +17,21 @@ def nested():
     return "[" * 8_000_000 + "]" * 8_000_000
 
 
-# Parsed whole, the first two would each take more memory than the server is allowed.
+def columns():
+    return '{"filter": {' + ",".join(f'"{name:x}":1' for name in range(1_500_000)) + "}}"
+
+
+def overfull():
+    data = listing("data", "1", 8_000_000)[1:]
+    return '{"inputs": [{"name": "history", "datatype": "INT8", "shape": [1], ' + data + "]}"
+
+
+# Parsed whole, the first three would each take more memory than the server is allowed.
 PAST = [
     ("/v1/recommend", lambda: listing("history", "1", 8_000_000), "history.* 131072"),
     ("/v1/recommend/many", lambda: listing("requests", "{}", 5_000_000), "requests.* 256"),
+    ("/v1/recommend", columns, "once parsed"),
+    ("/v2/models/feed/infer", overfull, "more values than its shape"),
     ("/v1/recommend", lambda: listing("exclude", "1", 8_000_000), "exclude.* limit"),
     ("/v1/recommend", lambda: listing("input_ids", "1", 8_000_000), "input_ids.* 131072"),
     ("/v1/recommend", lambda: json.dumps({"prompt": "a " * 8_000_000}), "prompt"),

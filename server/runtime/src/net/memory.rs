@@ -8,7 +8,7 @@ use parking_lot::Mutex;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 use crate::{
-    Error,
+    Error, blocking,
     limits::{MAX_BODIES, MAX_PARSED, SMALL_BODY, SMALL_PARSED},
 };
 
@@ -16,6 +16,9 @@ use crate::{
 pub(super) const VALUE: usize = 56;
 /// Likewise an entry of a map, with its part of a node.
 pub(super) const NAME: usize = 512;
+
+/// Bodies past this many bytes are parsed one at a time.
+const HUGE_BODY: usize = 1 << 20;
 
 /// A permit for each byte.
 pub(super) struct Memory {
@@ -78,11 +81,15 @@ impl Share {
         &self,
         parse: impl FnOnce(&Self) -> T + Send + 'static,
     ) -> T {
-        if self.0.lock().body.bytes <= SMALL_BODY {
-            return parse(self);
+        let (body, share) = (self.0.lock().body.bytes, self.clone());
+        let parse = move || parse(&share);
+        if body > HUGE_BODY {
+            blocking::run_alone(parse).await
+        } else if body > SMALL_BODY {
+            blocking::run(parse).await
+        } else {
+            parse()
         }
-        let share = self.clone();
-        crate::blocking::run(move || parse(&share)).await
     }
 }
 

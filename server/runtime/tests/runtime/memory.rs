@@ -16,10 +16,13 @@ use crate::{
     spy::{metric, until},
 };
 
+async fn patient() -> Server {
+    Server::start(Options { read_timeout: Duration::from_secs(600), ..Options::default() }).await
+}
+
 #[tokio::test]
 async fn large_bodies_share_a_budget_that_small_ones_do_not_need() {
-    let patient = Options { read_timeout: Duration::from_secs(600), ..Options::default() };
-    let server = Server::start(patient).await;
+    let server = patient().await;
     let head = format!("POST /v1/recommend HTTP/1.1\r\ncontent-length: {MAX_BODY}\r\n\r\n");
     let (unfinished, mut holders) = (head + &" ".repeat(MAX_BODY - 1), Vec::new());
     for _ in 0..=MAX_BODIES / MAX_BODY {
@@ -45,7 +48,7 @@ fn heavy(count: usize) -> RecommendManyRequest {
 
 #[tokio::test]
 async fn parsed_calls_share_a_budget_on_every_interface() {
-    let server = Server::start(Options::default()).await;
+    let server = patient().await;
     let many = |count| {
         send(server.post("/v1/recommend/many", serde_json::to_string(&heavy(count)).unwrap()))
     };
@@ -76,7 +79,7 @@ async fn parsed_calls_share_a_budget_on_every_interface() {
 
 #[tokio::test]
 async fn a_call_that_could_never_fit_is_refused_for_good() {
-    let (server, call) = (Server::start(Options::default()).await, heavy(16));
+    let (server, call) = (patient().await, heavy(16));
     let body = serde_json::to_string(&call).unwrap();
     let (status, refusal) = send(server.post("/v1/recommend/many", body)).await;
     assert!(status == 413 && refusal["error"].as_str().unwrap().contains("once parsed"));
