@@ -1,15 +1,16 @@
 //! The engine for CPUs, in f32.
 //!
 //! Staging lowers a plan to one list of instructions for all flows, with weights packed for the
-//! kernels. A batch is cut into groups of requests that are small enough to stay in a core's
-//! cache, and each group runs its whole search on one thread; idle threads help inside the
-//! kernels. Only live beams have rows, and keys and values stay where their step wrote them.
+//! kernels. A batch is cut into groups of requests, and each group runs its whole search on
+//! one thread; idle threads help inside the kernels. Only live beams have rows, and keys and values
+//! stay where their step wrote them.
 
 mod allowed;
 mod beams;
 mod candidates;
 mod context;
 mod cross;
+mod groups;
 mod head;
 mod lower;
 mod program;
@@ -25,14 +26,9 @@ use rayon::{ThreadPool, ThreadPoolBuilder, prelude::*};
 use recogem_contract::Plan;
 use recogem_engine::{Artifacts, Device, Error, Model, Query, Ranking};
 
-use crate::{lower::Lowering, program::Program, search::Search, weights::Cache};
-
-/// The beams of a group. This many rows are enough to hide the reading of the weights.
-const GROUP_ROWS: usize = 144;
-/// Long contexts make groups smaller, which bounds the keys and values held at once.
-const GROUP_TOKENS: usize = 2048;
-/// With this many groups for each thread, little of a batch is spent waiting for its last.
-const GROUPS_PER_THREAD: usize = 4;
+use crate::{
+    groups::GROUP_ROWS, lower::Lowering, program::Program, search::Search, weights::Cache,
+};
 
 thread_local! {
     /// The pool that an adopted thread leads. In rayon's global one, a batch would queue behind the
@@ -83,20 +79,21 @@ struct Staged {
 
 impl Model for Staged {
     fn full_batch(&self, flow: usize) -> usize {
-        let group = (GROUP_ROWS / self.plan.contract.flows[flow].widest()).max(1);
-        group * GROUPS_PER_THREAD * rayon::current_num_threads()
+        (GROUP_ROWS / self.plan.contract.flows[flow].widest()).max(1) * rayon::current_num_threads()
     }
 
     fn run(&self, flow: usize, queries: &[&Query]) -> Result<Vec<Ranking>, Error> {
         let contract = &self.plan.contract;
         let widest = Query::check_batch(contract, flow, self.items, queries)?.widest();
-        let rows: usize = queries.iter().map(|query| query.beam.min(widest)).sum();
-        let tokens: usize = queries.iter().flat_map(|query| &query.inputs).map(|e| e.len).sum();
-        let groups = rows.div_ceil(GROUP_ROWS).max(tokens.div_ceil(GROUP_TOKENS)).max(1);
-        let size = queries.len().div_ceil(groups.next_multiple_of(rayon::current_num_threads()));
-        let groups = queries.par_chunks(size.max(1)).with_max_len(1);
-        let search = |group| self.searches[flow].run(group);
+        let groups = groups::deal(queries, widest, rayon::current_num_threads());
+        let search = |members: &Vec<usize>| {
+            let group: Vec<_> = members.iter().map(|&member| queries[member]).collect();
+            members.clone().into_iter().zip(self.searches[flow].run(&group))
+        };
         // The scope moves a caller that is in no pool onto the global one.
-        Ok(rayon::scope(|_| groups.flat_map_iter(search).collect()))
+        let mut rankings: Vec<_> =
+            rayon::scope(|_| groups.par_iter().with_max_len(1).flat_map_iter(search).collect());
+        rankings.sort_unstable_by_key(|&(member, _)| member);
+        Ok(rankings.into_iter().map(|(_, ranking)| ranking).collect())
     }
 }
