@@ -92,7 +92,7 @@ impl Best {
     }
 
     /// What a quota or `keep` drops now, they would drop among more candidates too.
-    fn cut(&mut self) {
+    pub fn cut(&mut self) {
         if let Some(Quota { groups, most }) = &self.quota {
             let mut taken = vec![0; groups.len()];
             self.entries.sort_unstable_by_key(|entry| entry.0);

@@ -34,7 +34,7 @@ pub use experts::{Choice, Experts, route};
 pub use ffn::Ffn;
 pub use folded::{Folded, Projections};
 pub use gumbel::Noise;
-pub use head::normalisers;
+pub use head::Normalisers;
 pub use linear::{Packed, linear};
 pub use matrix::{Matrix, MatrixMut};
 pub use norm::norm;

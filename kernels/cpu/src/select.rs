@@ -69,6 +69,19 @@ impl Selector {
         self.best.floor
     }
 
+    /// Raises [`Self::floor`] as far as the candidates so far allow. It takes a pass over them.
+    pub fn raise_floor(&mut self) {
+        self.best.cut();
+    }
+
+    /// False only if [`Self::offer`] would keep none of the beam's candidates, with this normaliser
+    /// or any higher one.
+    pub fn may_keep(&self, beam: Beam) -> bool {
+        let kept =
+            |i| beam.candidate(i, |term| beam.key + term).is_some_and(|c| c.key > self.floor());
+        (0..beam.values.len()).any(kept)
+    }
+
     pub fn offer(&mut self, beam: Beam) {
         let ranks = self.family < self.selection.keep || self.selection.sibling_penalty != 0.0;
         self.siblings.restart(self.family, self.best.floor);

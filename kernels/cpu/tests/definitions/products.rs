@@ -1,5 +1,5 @@
 use rand::rngs::StdRng;
-use recogem_kernels_cpu::{Activation, Experts, Ffn, Matrix, Packed, linear, normalisers, route};
+use recogem_kernels_cpu::{Activation, Experts, Ffn, Matrix, Normalisers, Packed, linear, route};
 
 use crate::{Gapped, dot, rng, sigmoid};
 
@@ -63,12 +63,36 @@ fn a_large_residual_does_not_swallow_small_products() {
 #[test]
 fn normalisers_of_a_head() {
     let rng = &mut rng();
-    for (rows, outputs) in [(1, 3), (7, 512), (150, 1031)] {
+    for (rows, outputs) in [(0, 9), (1, 3), (7, 512), (150, 1031)] {
         let (weight, packed) = Weight::random(rng, outputs, 19);
         let x = Gapped::random(rng, rows, 19, 20.0);
-        let one = |row| weight.times(&x.row(row)).into_iter().map(f64::exp).sum::<f64>().ln();
-        Gapped::filled(1, rows, |mut out| normalisers(x.view(), &packed, out.row(0)))
-            .assert_rows(|_| (0..rows).map(one).collect());
+        let found = Normalisers::default().run(x.view(), &packed, |_, _| true);
+        Gapped::filled(rows, 1, |mut out| {
+            (0..rows).for_each(|i| out.row(i)[0] = found[i].unwrap())
+        })
+        .assert_rows(|row| {
+            vec![weight.times(&x.row(row)).into_iter().map(f64::exp).sum::<f64>().ln()]
+        });
+    }
+}
+
+/// The first input is 1, and makes some outputs in the middle far likelier than the rest.
+#[test]
+fn later_rows_get_a_close_bound_and_the_same_normaliser() {
+    let (rng, rows, outputs) = (&mut rng(), 40, 5000);
+    let [mut x, mut weight] = [rows, outputs].map(|rows| Gapped::random(rng, rows, 8, 1.0));
+    x.data.iter_mut().step_by(8 + Gapped::GAP).for_each(|first| *first = 1.0);
+    let firsts = weight.data.iter_mut().step_by(8 + Gapped::GAP);
+    firsts.skip(2000).take(200).for_each(|first| *first = 8.0);
+    let (packed, mut normalisers) = (Packed::new(weight.view()), Normalisers::default());
+    let exact = normalisers.run(x.view(), &packed, |_, _| unreachable!("there is no bound yet"));
+    for every in [3, 1, rows + 1] {
+        let wanted = |row: usize| (row + 1).is_multiple_of(every);
+        let found = normalisers.run(x.view(), &packed, |row, least| {
+            assert!((0.0..0.1).contains(&(exact[row].unwrap() - least)), "{row}");
+            wanted(row)
+        });
+        assert_eq!(found, Vec::from_iter((0..rows).map(|row| exact[row].filter(|_| wanted(row)))));
     }
 }
 

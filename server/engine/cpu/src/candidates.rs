@@ -47,6 +47,14 @@ pub struct Request<'a> {
     scratch: Vec<f32>,
 }
 
+/// What the head gave for the beam in `row`.
+#[derive(Clone, Copy)]
+pub struct Logits<'a> {
+    pub row: usize,
+    pub values: &'a [f32],
+    pub normaliser: f32,
+}
+
 impl Candidates {
     pub fn new(artifacts: &Artifacts, flow: &Flow, step: usize, cache: &Cache) -> Self {
         let (plan, shape) = (artifacts.plan.clone(), &flow.steps[step]);
@@ -93,49 +101,69 @@ impl Candidates {
         Request { rows, selector, query, seen, scratch: Vec::new() }
     }
 
-    /// Offers the candidates of the beam in `row`.
-    pub fn offer(
+    /// Offers the candidates of a beam.
+    pub fn offer(&self, request: &mut Request, beams: &Beams, logits: Logits) {
+        let (seed, sid) = (request.query.rules.seed, beams.codes(logits.row));
+        self.score(request, beams, logits, |selector, scored, sampled| match sampled {
+            Some(codes) => selector.sample(scored, codes, Noise::new(seed, sid)),
+            None => selector.offer(scored),
+        });
+    }
+
+    /// False only if [`Self::offer`] would keep nothing, with this normaliser or any higher one:
+    /// no part makes a less likely candidate score more.
+    pub fn may_keep(&self, request: &mut Request, beams: &Beams, logits: Logits) -> bool {
+        let test = |selector: &mut Selector, scored: kernels::Beam, sampled: Option<&[u32]>| {
+            sampled.is_some() || selector.may_keep(scored)
+        };
+        self.score(request, beams, logits, test).unwrap_or(false)
+    }
+
+    /// Gives `take` a beam's candidates, with their codes if they are to be sampled. `None` if it has
+    /// none that could survive.
+    fn score<T>(
         &self,
         request: &mut Request,
         beams: &Beams,
-        row: usize,
-        logits: &[f32],
-        normaliser: f32,
-    ) {
+        Logits { row, values: logits, normaliser }: Logits,
+        take: impl FnOnce(&mut Selector, kernels::Beam, Option<&[u32]>) -> T,
+    ) -> Option<T> {
         let (beam @ &Beam { key, score, .. }, sid) = (&beams.rows[row], beams.codes(row));
         let parent = (row - request.rows.start) as u32;
         let scored =
             kernels::Beam { parent, key, score, values: logits, normaliser, allowed: None };
         match beam.progress {
-            Progress::Finished { .. } if self.step < request.query.rules.prefix.len() => {}
+            Progress::Finished { .. } if self.step < request.query.rules.prefix.len() => None,
             Progress::Finished { steps } => {
                 let forced = self.head.suffix.get(steps).map_or(0.0, |&column| {
                     let factor = request.seen.as_ref().map_or(1.0, |s| s.of_suffix(sid, steps));
                     self.parts.weight.get() * (logits[column as usize] - normaliser) * factor
                 });
                 let values = &[forced + self.boost(beam, beam.best)];
-                request.selector.offer(kernels::Beam { values, normaliser: 0.0, ..scored });
+                let scored = kernels::Beam { values, normaliser: 0.0, ..scored };
+                Some(take(&mut request.selector, scored, None))
             }
             Progress::Open { node, ref places } => {
                 // A log-probability is never positive, and no child is better than its parent.
                 let gain = if self.parts.sample { 0.0 } else { self.boost(beam, beam.best) };
-                if key + gain > request.selector.floor() {
-                    self.offer_codes(request, beam, sid, node, places, scored);
+                if key + gain <= request.selector.floor() {
+                    return None;
                 }
+                self.score_codes(request, beam, sid, (node, places), scored, take)
             }
         }
     }
 
     /// `scored` has the head's logits as its values.
-    fn offer_codes(
+    fn score_codes<T>(
         &self,
         request: &mut Request,
         beam: &Beam,
         sid: &[u32],
-        node: u32,
-        places: &Range<u32>,
+        (node, places): (u32, &Range<u32>),
         scored: kernels::Beam,
-    ) {
+        take: impl FnOnce(&mut Selector, kernels::Beam, Option<&[u32]>) -> T,
+    ) -> Option<T> {
         let Request { selector, query, seen, scratch, .. } = request;
         let (level, edges, codes) = match &self.codes {
             Codes::Catalog { level, .. } => {
@@ -144,7 +172,7 @@ impl Candidates {
             Codes::Free(codes) => (None, 0..0, &codes[..]),
         };
         if codes.is_empty() {
-            return;
+            return None;
         }
         let (mut values, mut normaliser) = (scored.values, scored.normaliser);
         let reweighs = self.parts.weight != Real::ONE || seen.is_some() || self.bests.is_some();
@@ -171,10 +199,7 @@ impl Candidates {
         };
         let allowed = (!allowed.everything()).then_some(&allows as _);
         let scored = kernels::Beam { values, normaliser, allowed, ..scored };
-        match self.parts.sample {
-            true => selector.sample(scored, codes, Noise::new(query.rules.seed, sid)),
-            false => selector.offer(scored),
-        }
+        Some(take(selector, scored, self.parts.sample.then_some(codes)))
     }
 
     /// What the boost adds to the score of a child of `parent` with `best` under it.

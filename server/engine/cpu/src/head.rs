@@ -4,7 +4,7 @@ use std::{slice, sync::Arc};
 
 use recogem_contract::{Flow, NO_TOKEN, Op, Softmax};
 use recogem_engine::Artifacts;
-use recogem_kernels_cpu::{self as kernels, Matrix, Packed};
+use recogem_kernels_cpu::{self as kernels, Matrix, Normalisers, Packed};
 
 use crate::{value::Value, weights::Cache};
 
@@ -54,8 +54,15 @@ impl Head {
         head
     }
 
-    /// The logits, and each row's normaliser unless that depends on the catalog.
-    pub fn run(&self, x: Matrix) -> (Value, Vec<f32>) {
+    /// The logits, and each row's normaliser unless that depends on the catalog, where it is 0.
+    /// `wanted` may be told a row, its logits and the least that its normaliser can be. A row that
+    /// it turns down gets none.
+    pub fn run(
+        &self,
+        x: Matrix,
+        normalisers: &mut Normalisers,
+        mut wanted: impl FnMut(usize, &[f32], f32) -> bool,
+    ) -> (Value, Vec<Option<f32>>) {
         // The input is narrower than the logits, and this way all profiles share one head.
         let divide = |mut out: kernels::MatrixMut| {
             for row in 0..x.rows() {
@@ -67,13 +74,17 @@ impl Head {
         let x = divided.as_ref().map_or(x, Value::matrix);
         let project = |out: kernels::MatrixMut| kernels::linear(x, &self.stored, None, None, out);
         let logits = Value::new(x.rows(), self.stored.outputs(), project);
-        let mut normalisers = vec![0.0; x.rows()];
-        match &self.whole {
-            Some(whole) => kernels::normalisers(x, whole, &mut normalisers),
-            None if self.softmax == Softmax::Legal => {}
-            None => kernels::log_sum_exp(logits.matrix(), &mut normalisers),
+        let all = logits.matrix();
+        if let Some(whole) = &self.whole {
+            let normalisers =
+                normalisers.run(x, whole, |row, least| wanted(row, all.row(row), least));
+            return (logits, normalisers);
         }
-        (logits, normalisers)
+        let mut normalisers = vec![0.0; x.rows()];
+        if self.softmax != Softmax::Legal {
+            kernels::log_sum_exp(all, &mut normalisers);
+        }
+        (logits, normalisers.into_iter().map(Some).collect())
     }
 
     /// A row's normaliser, given the logits of its legal codes and what [`Self::run`] returned.

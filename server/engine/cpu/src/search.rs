@@ -4,13 +4,14 @@ use std::sync::Arc;
 
 use recogem_contract::{Flow, Plan};
 use recogem_engine::{Artifacts, Query, Ranking};
-use recogem_kernels_cpu::Matrix;
+use recogem_kernels_cpu::{Matrix, Normalisers};
 
 use crate::{
     beams::Beams,
-    candidates::{Candidates, Request},
+    candidates::{Candidates, Logits, Request},
     context::Context,
     program::Program,
+    value::Value,
     weights::Cache,
 };
 
@@ -55,16 +56,33 @@ impl Search {
     }
 }
 
-/// Offers each beam's candidates to its request's selector.
+/// Offers each beam's candidates to its request's selector. All requests' best beams go first, so
+/// that the head can give up on later ones whose candidates would fall below those.
 fn offer(candidates: &Candidates, hidden: Matrix, beams: &Beams, requests: &mut [Request]) {
-    for first in (0..beams.rows.len()).step_by(HEAD_ROWS) {
-        let block = first..beams.rows.len().min(first + HEAD_ROWS);
-        let (logits, normalisers) = candidates.head.run(hidden.row_range(block.clone()));
-        let logits = logits.matrix();
-        for request in &mut *requests {
-            for row in request.rows.start.max(block.start)..request.rows.end.min(block.end) {
-                let i = row - first;
-                candidates.offer(request, beams, row, logits.row(i), normalisers[i]);
+    let mut order = Vec::with_capacity(beams.rows.len());
+    for rank in 0..requests.iter().map(|request| request.rows.len()).max().unwrap_or(0) {
+        let rows = requests.iter().map(|request| request.rows.clone().nth(rank)).enumerate();
+        order.extend(rows.filter_map(|(request, row)| Some((request, row?))));
+    }
+    let (blocks, mut normalisers) = (order.len().div_ceil(HEAD_ROWS), Normalisers::default());
+    for (number, block) in order.chunks(order.len().div_ceil(blocks.max(1)).max(1)).enumerate() {
+        if number > 0 {
+            requests.iter_mut().for_each(|request| request.selector.raise_floor());
+        }
+        let x = Value::new(block.len(), hidden.cols(), |mut x| {
+            for (i, &(_, row)) in block.iter().enumerate() {
+                x.row(i).copy_from_slice(hidden.row(row));
+            }
+        });
+        let wanted = |i: usize, values: &[f32], normaliser| {
+            let (request, row) = block[i];
+            candidates.may_keep(&mut requests[request], beams, Logits { row, values, normaliser })
+        };
+        let (logits, found) = candidates.head.run(x.matrix(), &mut normalisers, wanted);
+        for (i, (&(request, row), normaliser)) in block.iter().zip(found).enumerate() {
+            if let Some(normaliser) = normaliser {
+                let logits = Logits { row, values: logits.matrix().row(i), normaliser };
+                candidates.offer(&mut requests[request], beams, logits);
             }
         }
     }

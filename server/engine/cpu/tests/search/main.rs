@@ -1,6 +1,7 @@
 //! The corners of a search. Its arithmetic is compared with PyTorch in `python/tests`.
 
 mod faults;
+mod head;
 mod reference;
 
 use std::sync::Arc;
@@ -33,16 +34,25 @@ fn stage_with_codes(
     let graph = recogem_family::import(&config, &Default::default()).unwrap();
     let plan = Plan::new(&graph, &Policy::from_yaml(policy).unwrap(), None).unwrap();
     let mut rng = StdRng::seed_from_u64(0);
+    let trie = Trie::from_sorted(3, sids.iter().copied());
+    stage_plan(Arc::new(plan), trie, |name, _| rng.random_range(-1.0..1.0) * factor(name))
+}
+
+/// `weight` is told a tensor's name, and a position in it.
+fn stage_plan(
+    plan: Arc<Plan>,
+    trie: Trie,
+    mut weight: impl FnMut(&str, usize) -> f32,
+) -> Box<dyn Model> {
     let tensor = |(name, shape): (&String, &Vec<usize>)| {
-        let values =
-            (0..shape.iter().product()).map(|_| rng.random_range(-1.0..1.0) * factor(name));
+        let values = (0..shape.iter().product()).map(|i| weight(name, i));
         let bytes: Vec<u8> = values.flat_map(f32::to_le_bytes).collect();
         (name.clone(), Tensor::new(Dtype::F32, shape.clone(), bytes.into()))
     };
     let artifacts = Artifacts {
         weights: plan.contract.weights.iter().map(tensor).collect(),
-        plan: Arc::new(plan),
-        trie: Trie::from_sorted(3, sids.iter().copied()),
+        plan,
+        trie,
         catalog: Digest::of(&[]),
         filterable: false,
         boosts: Default::default(),
