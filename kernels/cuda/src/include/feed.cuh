@@ -45,6 +45,14 @@ DEVICE void feed(const TensorMap& a, const TensorMap& w, const Arguments& g, u32
   outlast(ring);
 }
 
+// While rows are routed, memory is idle. Where nearly every expert will get one tile, the weights that
+// the first tiles then start with are fetched into L2 meanwhile.
+DEVICE void foresee(const TensorMap& w, const Arguments& g) {
+  if (blockIdx.x >= g.groups.experts * ACROSS) return;
+  Tile tile = Tile::nth(blockIdx.x, g.groups.experts, false);
+  _Pragma("unroll 1") for (int step = 0; step < lesser(FORESEEN, STEPS); ++step) fetch_into_l2(w, step * DEPTH, tile.row * N + tile.w_row());
+}
+
 // Eight lanes copy a row, swizzled as TMA would, and so eight rows are copied at once. Rows that fill a
 // tile up are zeros.
 DEVICE void gather(const TensorMap& w, const Arguments& g, u32 stages, Ring<STAGES> ring, u32 warp) {

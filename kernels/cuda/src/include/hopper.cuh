@@ -103,6 +103,10 @@ DEVICE void share_tile(u32 to, const TensorMap& map, Barrier full, int column, i
                "h"((unsigned short)((1 << kBlocks) - 1)) : "memory");
 }
 
+DEVICE void fetch_into_l2(const TensorMap& map, int column, int row) {
+  asm volatile("cp.async.bulk.prefetch.tensor.2d.L2.global [%0, {%1, %2}];" ::"l"(&map), "r"(column), "r"(row));
+}
+
 DEVICE void fetch_into_l2(const void* from, u32 bytes) {
   asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes));
 }

@@ -16,12 +16,12 @@ struct Tile {
   // The first of its rows of the weight, or of an expert's. A first step skips each head's queries.
   DEVICE u32 w_row() const { return PREFIX == 1 ? (3 * column + 1) * (COLUMNS / 2) : column * COLUMNS; }
 
-  static DEVICE Tile nth(u32 index, u32 row_tiles, u32 clusters, bool backwards) {
+  static DEVICE Tile nth(u32 index, u32 row_tiles, bool backwards) {
     constexpr u32 BAND = NARROW ? 1 : (GROUPED ? 8 : 16) / CLUSTER;
     u32 first = index / (BAND * ACROSS) * BAND, height = min(BAND, row_tiles - first);
     index %= BAND * ACROSS;
     u32 row = first + index % height, column = index / height;
-    if (NARROW && clusters % ACROSS == 0) column = (column + row * ACROSS / clusters) % ACROSS;
+    if (NARROW && gridDim.x / CLUSTER % ACROSS == 0) column = (column + row * ACROSS * CLUSTER / gridDim.x) % ACROSS;
     return {(backwards ? row_tiles - 1 - row : row) * CLUSTER + blockIdx.x % CLUSTER, column << PAIRED};
   }
 };
@@ -29,22 +29,15 @@ struct Tile {
 // A place among this block's tiles. Unless it is to DEFER, it has at most one.
 struct Walk {
   // `at` is twice a pair's number for its first tile. One loop needs fewer registers than two.
-  u32 row_tiles, clusters = gridDim.x / CLUSTER, at = DEFER ? blockIdx.x / CLUSTER << PAIRED : 0;
+  u32 row_tiles, at = DEFER ? blockIdx.x / CLUSTER << PAIRED : 0;
 
-  DEVICE Walk(const Arguments& g) : row_tiles(GROUPED ? (g.groups.tiles() + CLUSTER - 1) / CLUSTER : (g.rows + ROWS * CLUSTER - 1) / (ROWS * CLUSTER)) {
-    if (!GROUPED || !DEFER || WARPGROUPS > 1) return;
-    // Experts with few rows are bound by memory, so only as many blocks stay as make all waves full.
-    // The others' multiprocessors are left to the kernel BESIDE.
-    u32 tiles = row_tiles * ACROSS, waves = (tiles + clusters - 1) / clusters;
-    clusters = (tiles + waves - 1) / waves;
-    if (at >= clusters) at = tiles;
-  }
+  DEVICE Walk(const Arguments& g) : row_tiles(GROUPED ? (g.groups.tiles() + CLUSTER - 1) / CLUSTER : (g.rows + ROWS * CLUSTER - 1) / (ROWS * CLUSTER)) {}
   DEVICE bool ended() const { return DEFER ? at >> PAIRED >= row_tiles * ACROSS : at || GROUPED && blockIdx.y >= row_tiles; }
-  DEVICE void advance() { at += !DEFER || (at & PAIRED) < PAIRED ? 1 : (clusters << PAIRED) - PAIRED; }
+  DEVICE void advance() { at += !DEFER || (at & PAIRED) < PAIRED ? 1 : (gridDim.x / CLUSTER << PAIRED) - PAIRED; }
   DEVICE Tile tile(const Arguments& g) const {
     // A cluster lies along x, and the tiles that experts do not need come last.
     if (!DEFER) return GROUPED ? Tile{blockIdx.y, blockIdx.x} : Tile{blockIdx.x, blockIdx.y};
-    Tile first = Tile::nth(at >> PAIRED, row_tiles, clusters, g.backwards);
+    Tile first = Tile::nth(at >> PAIRED, row_tiles, !FORESEEN && g.backwards);
     return {first.row, first.column + (at & PAIRED)};
   }
 };

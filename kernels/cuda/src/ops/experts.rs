@@ -34,6 +34,11 @@ impl Groups {
         (used + (self.choices() - used) / self.tile()).next_multiple_of(2) * self.tile()
     }
 
+    /// Whether nearly every expert will get exactly one tile.
+    pub(super) fn are_even(&self) -> bool {
+        (4..64).contains(&(self.choices() / self.experts))
+    }
+
     /// The bytes of the table, the lists and the shares.
     fn sizes(&self) -> [usize; 3] {
         [

@@ -16,15 +16,16 @@
 
 // The last tile's pieces are spread over so many steps.
 constexpr int SPREAD = lesser(STEPS, FP8_SPAN ? 12 : 18);
-// A block that has only one tile does not DEFER them: short code starts faster. It fetches what its
-// result reads before its products, if that fits the registers.
-constexpr bool AHEAD = !DEFER && COLUMNS / 2 + Result::FETCHED_WORDS <= (WARPGROUPS == 1 ? 192 : 128 + 64 * (COLUMNS > 128 || PREFIX));
-// Its code runs once, from a cold cache, so a spare warp REHEARSES the end of it, on no rows, during
-// the products. That warp needs as many registers as the others have.
+// A block that has only one tile does not DEFER them: short code starts faster. That code runs once,
+// from a cold cache, so a spare warp REHEARSES the end of it, on no rows, during the products. That
+// warp needs as many registers as the others have.
 constexpr bool REHEARSES = !DEFER && !GATHER && (WARPGROUPS == 1 || !PREFIX && COLUMNS <= (GATED ? 192 : 128));
+// Such a block fetches what its result reads before its products, if that fits the registers.
+constexpr bool AHEAD = COLUMNS / 2 + Result::FETCHED_WORDS <= (REHEARSES && WARPGROUPS > 1 ? 128 : 192);
 constexpr int SPARE_WARP = 4 * WARPGROUPS + 2, KEPT_REGISTERS = GATHER ? 56 : 40;
 
-// What a piece reads is fetched as many steps before it as the registers allow, up to three.
+// What a piece reads is fetched up to three steps before it, as far as it fits the registers that
+// this tile's sums, the last one's and the addresses leave.
 constexpr int lead(int steps) {
   int words = steps * ceil_div(PIECES, greater(SPREAD - steps, 1)) * Result::PIECE_WORDS;
   return steps == 0 || steps < SPREAD && (steps == 1 || words <= 206 - 3 * COLUMNS / 4) ? steps : lead(steps - 1);
@@ -52,6 +53,7 @@ DEVICE void one_tile(const Arguments& g, Multiplier m, bool rehearsal) {
     if (!rehearsal) await_operands();
     if (AHEAD) fetch(result, g);
     if (!rehearsal) {
+      // Sums that were still in flight where the two ways meet would make the compiler serialise them.
       if (SPANS > 1 && m.take_factors()) m.rescaling(sums, g, tile), await_products<0>(), pin(sums);
       else m.steady<0>(sums, [](auto) {}), await_products<0>(), pin(sums);
       m.end(sums);
@@ -69,23 +71,22 @@ DEVICE void many_tiles(const Arguments& g, Multiplier m) {
   Result result;
   for (Walk walk(g);; walk.advance()) {
     bool ended = walk.ended(), changes = !ended && SPANS > 1 && m.take_factors();
-    if (ended || changes) fetch(result, g), finish(result, g);
-    if (ended) return;
     Tile tile = walk.tile(g);
     auto steady = [&](auto width) INLINE {
       float sums[width / 2];
       m.steady<SPREAD>(sums, [&](auto step) INLINE { advance(result, g, step); });
       m.end(sums), m.pack_into(result, sums, g, tile);
     };
-    if (changes) {
+    if (!ended && !changes) {
+      // The tensor cores are spared the half of a last tile that lies outside the result.
+      if (!NARROW || __shfl_sync(WARP, tile.column, 0) != COLUMN_TILES - 1) steady(Constant<COLUMNS>{});
+      else steady(Constant<NARROW ? NARROW : COLUMNS>{});
+    } else {
+      fetch(result, g), finish(result, g);
+      if (ended) return;
       float sums[COLUMNS / 2] = {};
       pin(sums);
       m.rescaling(sums, g, tile), m.end(sums), m.pack_into(result, sums, g, tile);
-    } else if (NARROW && __shfl_sync(WARP, tile.column, 0) == COLUMN_TILES - 1) {
-      // The tensor cores are spared the half of a last tile that lies outside the result.
-      steady(Constant<NARROW ? NARROW : COLUMNS>{});
-    } else {
-      steady(Constant<COLUMNS>{});
     }
     result.row = tile.row * ROWS + m.first, result.tile = tile.column;
   }
@@ -100,6 +101,7 @@ fused(const __grid_constant__ TensorMap a, const __grid_constant__ TensorMap w, 
   if (warp == 0 && elected()) ring.init(4 * WARPGROUPS * CLUSTER, 1 + 64 * GATHER);
   if (warp == 1 && elected()) scouted.init(128 * WARPGROUPS, 64);
   CLUSTER > 1 ? sync_cluster() : __syncthreads();
+  if (FORESEEN && warp == 2 && elected()) foresee(w, g);
   // The kernels after one that gathers may so take all that came before it as finished.
   if (GATHER) await_inputs();
   let_next_start();

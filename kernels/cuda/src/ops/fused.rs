@@ -1,49 +1,19 @@
-use super::{Activation, Groups, Selection, Tiling, tiling::loaded_rows};
+use super::{Activation, Attending, Groups, Selection, Tiling, tiling::loaded_rows};
 use crate::{
-    Call, Matrix, Operand, Ptr, Quantized, Squares, Target, Work,
+    Call, Kernel, Matrix, Operand, Ptr, Quantized, Squares, Target, Work,
     call::{args, fields, kernel},
     padded,
     tile_map::TileMap,
     view::L2_BYTES,
 };
 
+/// What each block fetches of the experts' weights before the routing is known.
+const FORESEEN_BYTES: usize = 64 << 10;
+
 /// Where the fused product's weight keeps the row for `column` of its result, so that each lane of a
 /// tensor core ends up with eight neighbouring columns.
 pub fn dealt_row(column: usize) -> usize {
     column / 32 * 32 + column % 8 / 2 * 8 + column % 32 / 8 * 2 + column % 2
-}
-
-/// Attention over the SID prefix, done by the product that makes its queries, keys and values. The
-/// weight holds each head's three in turn, a tile is one head, and the result is the attention's.
-#[derive(Debug, Clone, Copy)]
-pub struct Attending<'a> {
-    pub scale: f32,
-    /// Whether a tile is only half a head. The weight is then laid out as for heads of that size.
-    pub halved: bool,
-    /// As in [`super::Prefix`].
-    pub ancestors: (Ptr, usize),
-    /// What each earlier step kept.
-    pub earlier: &'a [Matrix],
-    /// Twice as wide as the result. The last step keeps nothing.
-    pub kept: Option<Matrix>,
-}
-
-impl Attending<'_> {
-    /// Whether a head's three fit a tile, and so many steps' keys fit the registers.
-    pub fn fits(head_dim: usize, steps: usize) -> bool {
-        matches!(head_dim, 32 | 64) && head_dim * steps <= 64 * 5
-    }
-
-    /// How many of a head's three are multiplied: with one position to attend to, queries do not count.
-    pub fn parts(&self) -> usize {
-        if self.earlier.is_empty() { 2 } else { 3 }
-    }
-
-    fn fields(self) -> Vec<u8> {
-        let Self { scale, ancestors: (ancestors, stride), earlier, kept, .. } = self;
-        let earlier: Vec<u8> = earlier.iter().flat_map(|step| fields![*step]).collect();
-        fields![scale * std::f32::consts::LOG2_E, ancestors, stride as u64, earlier, kept]
-    }
 }
 
 /// `activation(norm(a) · wᵀ + bias) + residual` in one Hopper kernel.
@@ -117,25 +87,53 @@ impl Fused<'_> {
         Call::among(tilings.iter().map(|&tiling| Self { tiling, ..self }.call(target)))
     }
 
-    pub fn call(self, target: Target) -> Call {
-        let Self { a, w, norm, bias, residual, groups, tiling, out, out_fp8, out_squares, .. } =
-            self;
-        let columns = w.rows() / groups.map_or(1, |groups| groups.experts);
-        let columns = self.attending.map_or(columns, |head| columns / 3 * head.parts());
-        let (rows, gathers) =
-            (groups.map_or(a.rows(), |of| of.tiled_rows()), groups.filter(|_| self.gated));
-        let paired = self.attending.is_some_and(|head| head.halved && !head.earlier.is_empty());
+    pub fn call(mut self, target: Target) -> Call {
         // Only a block that defers walks over pairs of tiles.
-        let tiling = Tiling {
-            defer: tiling.defer || paired || groups.is_some() && tiling.cluster > 1,
-            ..tiling
+        self.tiling.defer |= self.paired() || self.groups.is_some() && self.tiling.cluster > 1;
+        let Self { a, w, tiling, .. } = self;
+        let tiles = tiling.tiles(self.rows(), self.columns()) >> u8::from(self.paired());
+        let across = self.columns().div_ceil(tiling.columns);
+        let at_once = target.multiprocessors / tiling.cluster * tiling.cluster;
+        let grid = match self.groups {
+            _ if tiling.defer => [tiles.min(at_once), 1, 1],
+            Some(_) => [across, tiles / across, 1],
+            None => [tiles / across, across, 1],
         };
-        // No row chooses an expert twice.
-        let loaded = loaded_rows(groups.map_or(rows, |groups| groups.rows), tiling.warpgroups);
+        let (a, w) =
+            (TileMap::new(a, self.loaded()), TileMap::new(w, tiling.columns / tiling.cluster));
+        let threads = 128 * (tiling.warpgroups + 1);
+        self.kernel().launch(grid, threads, args![a, w, self.arguments()]).doing(self.work())
+    }
+
+    /// Those that are multiplied.
+    fn rows(&self) -> usize {
+        self.groups.map_or(self.a.rows(), |groups| groups.tiled_rows())
+    }
+
+    /// The rows of the weight, or of one expert's, that are multiplied.
+    fn columns(&self) -> usize {
+        let all = self.w.rows() / self.groups.map_or(1, |groups| groups.experts);
+        self.attending.map_or(all, |head| all / 3 * head.parts())
+    }
+
+    /// No row chooses an expert twice, so a tile has no more than there are.
+    fn loaded(&self) -> usize {
+        loaded_rows(self.groups.map_or(self.a.rows(), |groups| groups.rows), self.tiling.warpgroups)
+    }
+
+    fn gathers(&self) -> Option<Groups> {
+        self.groups.filter(|_| self.gated)
+    }
+
+    fn paired(&self) -> bool {
+        self.attending.is_some_and(|head| head.halved && !head.earlier.is_empty())
+    }
+
+    fn kernel(&self) -> Kernel {
+        let Self { a, norm, bias, residual, groups, tiling, out, out_fp8, out_squares, .. } = *self;
+        let (columns, loaded) = (self.columns(), self.loaded());
         let steps = a.width().div_ceil(if a.fp8().is_some() { 128 } else { 64 });
         let (stages, shared) = tiling.stages(loaded, steps);
-        let (tiles, defer) = (tiling.tiles(rows, columns) >> u8::from(paired), tiling.defer);
-        let narrow = tiling.narrow(columns);
         // A row of many tiles reads `a` again over several waves. What the next kernel reads is
         // kept unless it is more than L2 holds, and the next step's keys and values are not.
         let brief_a = self.spent && a.crowds_l2() && columns <= 8 * tiling.columns;
@@ -145,7 +143,8 @@ impl Fused<'_> {
                 residual.is_none() && out.is_some_and(|out| Operand::Bf16(out).bytes() > L2_BYTES)
             }
         };
-        let kernel = kernel!(
+        let foreseen = FORESEEN_BYTES / (128 * tiling.columns);
+        kernel!(
             "fused",
             N = columns,
             K = a.width(),
@@ -156,10 +155,12 @@ impl Fused<'_> {
             ACTIVATION = self.activation,
             GATED = self.gated,
             RESIDUAL = residual.is_some(),
-            PARTS = self.parts.map_or(0, |parts| parts.rows / rows),
+            PARTS = self.parts.map_or(0, |parts| parts.rows / a.rows()),
             PARTS_STRIDE = self.parts.map_or(0, |parts| parts.stride),
             GROUPED = groups.map_or(0, |groups| groups.top_k),
-            GATHER = gathers.is_some(),
+            GATHER = self.gathers().is_some(),
+            FORESEEN =
+                self.gathers().filter(|of| tiling.defer && of.are_even()).map_or(0, |_| foreseen),
             BESIDE = self.beside,
             PREFIX = self.attending.map_or(0, |attending| attending.earlier.len() + 1),
             OUT_BF16 = out.is_some(),
@@ -169,17 +170,23 @@ impl Fused<'_> {
             WARPGROUPS = tiling.warpgroups,
             COLUMNS = tiling.columns,
             CLUSTER = tiling.cluster,
-            PAIRED = paired,
-            NARROW = narrow,
+            PAIRED = self.paired(),
+            NARROW = tiling.narrow(columns),
             BRIEF_A = brief_a,
             BRIEF_OUT = brief_out,
-            DEFER = defer,
+            DEFER = tiling.defer,
             LOADED = loaded,
             STAGES = stages,
-        );
+        )
+        .shared(shared)
+    }
+
+    /// As in `product.cuh`.
+    fn arguments(&self) -> Vec<u8> {
+        let Self { a, w, norm, bias, residual, groups, out, out_fp8, out_squares, .. } = *self;
         let (squares, eps) = norm.map(|(squares, eps)| (squares.ptr, eps)).unzip();
-        let (w_most, gathered) = (w.fp8().map(|q| q.scales()), gathers.and(a.bf16()));
-        let rest = fields![
+        let (w_most, gathered) = (w.fp8().map(|q| q.scales()), self.gathers().and(a.bf16()));
+        fields![
             a.fp8(),
             gathered,
             w_most,
@@ -192,25 +199,18 @@ impl Fused<'_> {
             out_squares,
             self.summaries,
             groups,
-            rows,
+            self.rows(),
             usize::from(self.backwards),
             eps,
             self.attending.map_or(vec![0; 4], Attending::fields)
-        ];
-        let args =
-            args![TileMap::new(a, loaded), TileMap::new(w, tiling.columns / tiling.cluster), rest];
-        let at_once = target.multiprocessors / tiling.cluster * tiling.cluster;
-        let across = columns.div_ceil(tiling.columns);
-        let grid = match groups {
-            _ if defer => [tiles.min(at_once), 1, 1],
-            Some(_) => [across, tiles / across, 1],
-            None => [tiles / across, across, 1],
-        };
-        let others =
-            [residual, self.parts, out, self.attending.and_then(|attending| attending.kept)];
-        let others = others.into_iter().flatten().map(Operand::Bf16);
-        let read = if self.attending.is_some() { w.with_rows(columns) } else { w };
-        let work = Work::product(a, read, groups, others.chain(out_fp8.map(Operand::Fp8)));
-        kernel.shared(shared).launch(grid, 128 * (tiling.warpgroups + 1), args).doing(work)
+        ]
+    }
+
+    fn work(&self) -> Work {
+        let kept = self.attending.and_then(|attending| attending.kept);
+        let others = [self.residual, self.parts, self.out, kept].into_iter().flatten();
+        let others = others.map(Operand::Bf16).chain(self.out_fp8.map(Operand::Fp8));
+        let w = if self.groups.is_some() { self.w } else { self.w.with_rows(self.columns()) };
+        Work::product(self.a, w, self.groups, others)
     }
 }

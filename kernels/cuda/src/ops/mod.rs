@@ -2,6 +2,7 @@
 
 mod activate;
 mod arrange;
+mod attending;
 mod attention;
 mod beams;
 mod experts;
@@ -15,10 +16,11 @@ mod tiling;
 
 pub use activate::{Activate, Activation, gated_row};
 pub use arrange::{Arrange, Source};
+pub use attending::Attending;
 pub use attention::{Attention, AttentionTiling, Projection, Queries};
 pub use beams::{Beams, Root, Rules};
 pub use experts::{Groups, combine};
-pub use fused::{Attending, Fused, dealt_row};
+pub use fused::{Fused, dealt_row};
 pub use gather::{Lookup, gather};
 pub use normalize::{Norm, normalize, prepare};
 pub use prefix::Prefix;

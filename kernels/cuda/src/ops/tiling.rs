@@ -47,7 +47,7 @@ pub struct Tiling {
 
 impl Tiling {
     pub fn all(work: Workload) -> impl Iterator<Item = Self> {
-        let shapes = [(2, 2), (2, 1), (1, 1)].into_iter().filter(move |&(warpgroups, _cluster)| {
+        let shapes = [(2, 2), (2, 1), (1, 1)].into_iter().filter(move |&(warpgroups, _)| {
             work.group_tile.is_none_or(|rows| rows == 64 * warpgroups)
         });
         let unit = if work.summarizes { Selection::SUMMARY } else { 32 << u8::from(work.gated) };

@@ -195,17 +195,17 @@ fn hopper_attends_inside_the_projection() {
             let keeps = (!last).then(|| rig.blank(rows, 2 * width));
             let (out, out_fp8) =
                 (rig.blank(rows, width), last.then(|| rig.blank_fp8(rows, width, tile)));
-            let attending = Some(Attending {
+            let attending = Attending {
                 scale: 0.15,
                 halved: tile < head_dim,
                 ancestors: (rig.raw(&ancestors), step + 1),
                 earlier: &kept,
                 kept: keeps,
-            });
-            let columns = attending.unwrap().parts() * tile;
+            };
+            let columns = attending.parts() * tile;
             let tiling = Tiling { warpgroups, columns, cluster, defer: cluster > 1 };
             let fused = Fused {
-                attending,
+                attending: Some(attending),
                 out: Some(out),
                 out_fp8,
                 ..Fused::new(

@@ -1,8 +1,13 @@
-use std::thread;
+use std::{collections::HashMap, thread};
 
 use recogem_bench::Workload;
-use recogem_contract::{Dtype, Precision::Bf16, Tensor};
+use recogem_contract::{
+    Dtype, PerStep, Policy,
+    Precision::{Bf16, Fp8},
+    Tensor,
+};
 use recogem_engine::{Artifacts, Device, Error, Events, Query, Ranking, Size};
+use recogem_engine_cpu::Cpu;
 use recogem_engine_cuda::{Cuda, compile};
 use recogem_engine_reference::{Sizes, check_random_cases, check_sampling};
 
@@ -106,6 +111,54 @@ fn nothing_of_a_batch_mate_or_an_earlier_batch_shows() {
     }
 }
 
+/// The share of `exact`'s SIDs that are found, and their scores' mean error.
+fn agreement(exact: &Ranking, found: &Ranking) -> (f32, f32) {
+    let levels = exact.codes.len() / exact.scores.len();
+    let scores: HashMap<_, _> = found.codes.chunks(levels).zip(&found.scores).collect();
+    let both = exact.codes.chunks(levels).zip(&exact.scores);
+    let errors =
+        Vec::from_iter(both.filter_map(|(sid, score)| Some((*scores.get(sid)? - score).abs())));
+    (
+        errors.len() as f32 / exact.scores.len() as f32,
+        errors.iter().sum::<f32>() / errors.len() as f32,
+    )
+}
+
+/// Only a large batch has its head summed up, its heads of 128 halved and its experts in clusters.
+#[test]
+#[ignore = "needs a GPU"]
+fn hopper_is_as_right_in_a_large_batch_as_for_a_lone_request() {
+    let mut workloads = small();
+    let config = &mut workloads["lazy"]["config"];
+    (config["d_model"], config["heads"]) = (512.into(), 4.into());
+    config["sid_vocab"] = [2048; 3].into();
+    config["moe"] = serde_json::json!({"first_layer": 0, "experts": 9, "top_k": 3, "width": 200, "shared_width": 300});
+    let mut workload = Workload::find(&workloads.to_string(), "lazy").unwrap();
+    workload.beam = 512;
+    for (precision, least_overlap) in [(Bf16, 0.9), (Fp8, 0.7)] {
+        let policy =
+            Policy { max_batch: 16, precision: PerStep::All(precision), ..Policy::default() };
+        let artifacts = Workload::randomized(workload.plan(&policy).unwrap());
+        let queries =
+            Vec::from_iter((0..16).map(|seed| Query { beam: 512, ..query(&artifacts, seed, 0.5) }));
+        let queries = Vec::from_iter(&queries);
+        let tokens = artifacts.plan.contract.max_context();
+        let cuda = Cuda::open(false).unwrap();
+        let model = cuda.stage_for(&artifacts, &[Size { queries: 1, tokens }]).unwrap();
+        let exact = Cpu::default().stage(&artifacts).unwrap().run(0, &queries).unwrap();
+        let lone =
+            Vec::from_iter(queries.iter().flat_map(|&query| model.run(0, &[query]).unwrap()));
+        let [lone, together] = [lone, model.run(0, &queries).unwrap()].map(|found| {
+            let each = exact.iter().zip(&found).map(|(exact, found)| agreement(exact, found));
+            each.fold((0.0, 0.0), |sum, (overlap, error)| {
+                (sum.0 + overlap / 16.0, sum.1 + error / 16.0)
+            })
+        });
+        println!("{precision:?}: overlap and error {lone:?} alone, {together:?} in a batch");
+        assert!(lone.0.min(together.0) >= least_overlap && together.1 <= 1.25 * lone.1);
+    }
+}
+
 #[test]
 #[ignore = "needs a GPU"]
 fn a_version_too_large_for_the_card_is_refused_with_the_figures() {
@@ -115,7 +168,7 @@ fn a_version_too_large_for_the_card_is_refused_with_the_figures() {
     let query = query(&artifacts, 1, 0.5);
     let mut workload = Workload::find(Workload::BUILT_IN, "lazy-0.2b").unwrap();
     workload.beam = 4096;
-    let policy = recogem_contract::Policy { max_batch: 1024, ..Default::default() };
+    let policy = Policy { max_batch: 1024, ..Default::default() };
     artifacts = Workload::randomized(workload.plan(&policy).unwrap());
     assert!(
         matches!(cuda.stage(&artifacts), Err(Error::Unsupported(why)) if why.contains("MB are free"))
