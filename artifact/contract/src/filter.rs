@@ -69,10 +69,9 @@ impl Filter {
 
     /// Checks what needs no catalog: the limits, and that each condition can be met.
     pub fn check(&self) -> Result<(), String> {
-        require!(
-            self.0.len() <= MAX_FILTER_COLUMNS,
-            "`filter` may name {MAX_FILTER_COLUMNS} columns at most"
-        );
+        if self.0.len() > MAX_FILTER_COLUMNS {
+            return Err(too_many_columns());
+        }
         let lists = self.0.values().flat_map(|c| c.any_of.iter().chain(&c.none_of));
         if lists.map(|values| values.0.len()).sum::<usize>() > MAX_FILTER_VALUES {
             return Err(too_many_values());
@@ -81,6 +80,10 @@ impl Filter {
             condition.check().map_err(|why| format!("`filter` on `{column:.64}` {why}"))
         })
     }
+}
+
+fn too_many_columns() -> String {
+    format!("`filter` may name {MAX_FILTER_COLUMNS} columns at most")
 }
 
 fn too_many_values() -> String {
@@ -142,6 +145,9 @@ impl<'de> Visitor<'de> for Filter {
         while let Some(column) = map.next_key::<String>()? {
             if self.0.contains_key(&column) {
                 return Err(de::Error::custom(format!("the column `{column:.64}` is named twice")));
+            }
+            if self.0.len() == MAX_FILTER_COLUMNS {
+                return Err(de::Error::custom(too_many_columns()));
             }
             self.0.insert(column, map.next_value_seed(Short { operators: true })?);
         }

@@ -7,7 +7,7 @@ use std::{
 
 use anyhow::{Context, Result, ensure};
 use rand::{RngExt, SeedableRng, rngs::SmallRng};
-use recogem_contract::{Flow, Input, Plan, Precision};
+use recogem_contract::{Flow, Plan, Precision};
 use recogem_engine::{Artifacts, Device, Events, Model, Query, Rules, Size};
 
 use crate::{Measured, Share, Workload, floor::Floor};
@@ -59,7 +59,11 @@ impl Staged {
         for (&context, &batch) in contexts.iter().flat_map(|c| batches.iter().map(move |b| (c, b)))
         {
             let mut query = |_| Query {
-                inputs: contract.inputs.iter().map(|i| events(i, context, &mut rng)).collect(),
+                inputs: (contract.inputs.iter())
+                    .map(|input| {
+                        Events::made_up(input, context, |bound| rng.random_range(0..bound))
+                    })
+                    .collect(),
                 beam: flows[flow].widest(),
                 rules: Rules { seed: rng.random(), ..Rules::default() },
             };
@@ -143,14 +147,6 @@ impl Staged {
         ensure!(shortest > 0, "a query had no result");
         Ok((ms, shortest))
     }
-}
-
-fn events(input: &Input, most: usize, rng: &mut SmallRng) -> Events {
-    let len = input.max_len.min(most);
-    let bounds = input.id_bounds.iter().cycle().take(len * input.id_bounds.len());
-    let ids = bounds.map(|&bound| rng.random_range(0..bound as u32)).collect();
-    let dense = (0..len * input.dense_width).map(|_| rng.random_range(-1.0..1.0)).collect();
-    Events { len, ids, dense }
 }
 
 pub(crate) fn quantile(values: &mut [f64], share: f64) -> f64 {

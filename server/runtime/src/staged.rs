@@ -8,7 +8,7 @@ use std::{
 };
 
 use rand::{RngExt, SeedableRng, rngs::SmallRng};
-use recogem_contract::{Boost, Contract, Flow, Input, Mask};
+use recogem_contract::{Boost, Contract, Flow, Mask};
 use recogem_engine::{Artifacts, Device, Events, Model, Query, Ranking, Rules};
 use recogem_version::{Part, Version};
 
@@ -60,8 +60,9 @@ impl Staged {
         for (number, flow) in contract.flows.iter().enumerate() {
             let mut query = |beam, most: usize, mask| {
                 let inputs = contract.inputs.iter();
-                let inputs =
-                    inputs.map(|input| events(input, input.max_len.min(most), &mut random));
+                let inputs = inputs.map(|input| {
+                    Events::made_up(input, most, |bound| random.random_range(0..bound))
+                });
                 Query { inputs: inputs.collect(), beam, rules: Rules { mask, ..Rules::default() } }
             };
             // Only the smallest has the flow's filter, which may leave nothing to judge the model by.
@@ -108,13 +109,6 @@ impl Staged {
         };
         Err(recogem_version::Error::Invalid { part, why: why.into() })
     }
-}
-
-fn events(input: &Input, len: usize, random: &mut SmallRng) -> Events {
-    let bounds = input.id_bounds.iter().cycle().take(len * input.id_bounds.len());
-    let ids = bounds.map(|&bound| random.random_range(0..bound as u32)).collect();
-    let dense = (0..len * input.dense_width).map(|_| random.random_range(-1.0..1.0)).collect();
-    Events { len, ids, dense }
 }
 
 /// The parts of a version that an engine stages.

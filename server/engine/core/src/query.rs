@@ -89,6 +89,15 @@ impl Query {
 }
 
 impl Events {
+    /// Up to `most` events, for probes and benchmarks. `below` gives each ID from its bound.
+    pub fn made_up(input: &Input, most: usize, mut below: impl FnMut(u32) -> u32) -> Self {
+        let len = input.max_len.min(most);
+        let bounds = input.id_bounds.iter().cycle().take(len * input.id_bounds.len());
+        let ids = bounds.map(|&bound| below(bound as u32)).collect();
+        let dense = (0..len * input.dense_width).map(|_| below(256) as f32 / 128.0 - 1.0).collect();
+        Self { len, ids, dense }
+    }
+
     fn check(&self, input: &Input) -> Result<(), String> {
         let Self { len, ids, dense } = self;
         if *len > input.max_len {

@@ -189,12 +189,11 @@ impl Workspace {
 
 /// A query of up to `tokens` tokens, which are all different as far as their bounds allow.
 fn filler(contract: &Contract, mut tokens: usize) -> Query {
+    let mut count = 0..;
     let events = |input: &Input| {
-        let len = input.max_len.min(tokens);
-        tokens -= len;
-        let bounds = input.id_bounds.iter().cycle().take(len * input.id_bounds.len());
-        let ids = bounds.enumerate().map(|(i, bound)| (i % bound) as u32).collect();
-        Events { len, ids, dense: vec![0.0; len * input.dense_width] }
+        let events = Events::made_up(input, tokens, |bound| count.next().unwrap_or(0) % bound);
+        tokens -= events.len;
+        events
     };
     let inputs = contract.inputs.iter().map(events).collect();
     Query { inputs, beam: usize::MAX, rules: Default::default() }
