@@ -58,6 +58,12 @@ CASES = {
         torch.bfloat16,
         {"beam": 90, "max_batch": 2},
     ),
+    # On a GPU, few beams attend to a long context in runs.
+    "long-context": (
+        config(pathways=[Pathway("lifelong", 1100, [Field("item", "sid", 5)])], kv_groups=1),
+        torch.bfloat16,
+        {"beam": 9, "max_batch": 2},
+    ),
     # Two requests have enough rows for Hopper's tiles of half a head, and its narrow last tiles.
     "heads-of-128": (
         config(

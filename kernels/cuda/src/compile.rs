@@ -15,7 +15,7 @@ macro_rules! headers {
     ($($name:literal),*) => { [$(($name, include_str!(concat!("include/", $name)))),*] };
 }
 
-const HEADERS: [(&str, &str); 22] = headers![
+const HEADERS: [(&str, &str); 23] = headers![
     "activation.cuh",
     "attended.cuh",
     "beam.cuh",
@@ -33,6 +33,7 @@ const HEADERS: [(&str, &str); 22] = headers![
     "prepared.cuh",
     "product.cuh",
     "queries.cuh",
+    "run.cuh",
     "scout.cuh",
     "softmax.cuh",
     "stored.cuh",

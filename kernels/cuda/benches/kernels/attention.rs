@@ -22,6 +22,7 @@ pub fn attention(rig: &Rig) -> Vec<Line> {
             values: if heads == 16 { random(rig, keys.rows, keys.width, 1.0) } else { keys },
             scale: (head_dim as f32).powf(-0.5),
             starts: rig.raw(&(0..=batch).map(|request| (request * len) as u32).collect::<Vec<_>>()),
+            runs: 1,
             max_len: len,
             bias: None,
             normalizers: None,

@@ -89,6 +89,7 @@ impl Case {
             scale: (self.head_dim as f32).powf(-0.5),
             starts: words(rig, (0..=self.rows).map(|row| row * self.prefix)),
             batch: self.rows,
+            runs: 1,
             max_len: self.prefix,
             bias: None,
             normalizers: None,

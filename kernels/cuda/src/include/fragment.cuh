@@ -40,24 +40,23 @@ DEVICE void copy_or_zero(u32 to, const void* from, u32 bytes, bool zero) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(zero ? 0 : bytes) : "memory");
 }
 
-// Starts the block's copy of a kRows x kColumns tile into shared memory. Its row r is `source(r)`, or
-// zeros for NONE, as are its columns from `columns` on. Its stride is kColumns + 8, which spreads its
-// rows over the banks.
+// Starts the block's copy of a kRows x kColumns tile into shared memory. Its row r is `source(r)`, with
+// zeros from `rows` and `columns` on. Its stride is kColumns + 8, which spreads its rows over the banks.
 template <int kRows, int kColumns, int kThreads, class F>
-DEVICE void gather_tile(bf16* tile, Matrix from, F source, u32 column, int columns) {
+DEVICE void gather_tile(bf16* tile, Matrix from, F source, u32 column, int rows, int columns) {
   constexpr int kVecs = kColumns / 8;
   UNROLL for (int first = 0; first < kRows * kVecs; first += kThreads) {
     int i = first + threadIdx.x, r = i / kVecs, c = i % kVecs * 8;
     if (first + kThreads > kRows * kVecs && r >= kRows) break;
-    bool outside = source(r) == NONE || c >= columns;
+    bool outside = r >= rows || c >= columns;
     copy_or_zero(shared_address(tile + r * (kColumns + 8) + c), outside ? from.data : from.at(source(r), column + c), 16, outside);
   }
 }
 
-// The same for `rows` rows from `row` on.
+// The same for the rows from `row` on.
 template <int kRows, int kColumns, int kThreads>
-DEVICE void copy_tile(bf16* tile, Matrix from, u32 row, u32 column, int rows, int columns) {
-  gather_tile<kRows, kColumns, kThreads>(tile, from, [&](int r) { return r < rows ? row + r : NONE; }, column, columns);
+DEVICE void copy_tile(bf16* tile, Matrix from, u64 row, u32 column, int rows, int columns) {
+  gather_tile<kRows, kColumns, kThreads>(tile, from, [&](int r) { return row + r; }, column, rows, columns);
 }
 
 DEVICE void await_all_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }

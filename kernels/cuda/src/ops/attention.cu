@@ -2,6 +2,7 @@
 //
 // The query tile is a request's beams (or its own tokens) times the heads that share a key head,
 // so keys and values are loaded once for all of them. With SAME, one loaded tile is both.
+#include "run.cuh"
 #include "softmax.cuh"
 
 constexpr int THREADS = 32 * WARPS, SHARE = HEADS / GROUPS;
@@ -16,8 +17,9 @@ attention(Matrix out, Matrix queries, Matrix keys, Matrix values, const u32* sta
   extern __shared__ Vec dynamic_shared[];
   bf16* tiles = reinterpret_cast<bf16*>(dynamic_shared);
   begin();
-  int lane = threadIdx.x % 32, group = blockIdx.y, request = blockIdx.z;
-  int start = starts[request], len = starts[request + 1] - start;
+  int lane = threadIdx.x % 32, group = blockIdx.y, request = blockIdx.z / RUNS;
+  Run run(starts, blockIdx.z);
+  int start = run.start, len = run.end - start;
   int count = (BEAMS ? BEAMS : len) * SHARE, first_row = BEAMS ? request * BEAMS : start;
   int block_first = blockIdx.x * WARPS * FRAGMENTS * 16;
   if (block_first >= count) return;
@@ -97,7 +99,7 @@ attention(Matrix out, Matrix queries, Matrix keys, Matrix values, const u32* sta
       Vec result[ceil_div(HEAD_DIM, 32)];
       float normalizer = softmax[f].finish(seen[f], r, result);
       if (index(f, r) >= count) continue;
-      u64 row = first_row + position(f, r);
+      u64 row = (RUNS > 1 ? blockIdx.z * BEAMS : first_row) + position(f, r);
       if (normalizers && lane % 4 == 0) normalizers[row * HEADS + head(f, r)] = normalizer;
       UNROLL for (int i = 0; i < ceil_div(HEAD_DIM, 32); ++i) {
         int c = 32 * i + lane % 4 * 8;

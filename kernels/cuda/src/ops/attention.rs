@@ -1,6 +1,9 @@
 use std::f32::consts::LOG2_E;
 
-use super::tiling::{SHARED_REST, SHARED_TILES, loaded_rows};
+use super::{
+    join::runs,
+    tiling::{SHARED_REST, SHARED_TILES, loaded_rows},
+};
 use crate::{
     Call, Matrix, Operand, Ptr, Squares, Target, Work,
     call::{args, fields, kernel},
@@ -40,6 +43,8 @@ pub struct Attention {
     pub batch: usize,
     /// No context is longer.
     pub max_len: usize,
+    /// One, except in what [`Attention::in_runs`] gives.
+    pub runs: usize,
     /// `[heads, 2 * max_len - 1]` of f32, by the key's position less the query's.
     pub bias: Option<Ptr>,
     /// Receives `[rows, heads]` of f32: the base-2 logarithm of each softmax's sum.
@@ -67,9 +72,12 @@ impl Attention {
     }
 
     /// Whether the Hopper kernel had best make the queries itself. Each piece of work then reads a
-    /// head's weights, which pays only for small heads, and only if no block takes two pieces.
-    pub fn can_project(requests: usize, beams: usize, heads: usize, head_dim: usize) -> bool {
-        head_dim == 64 && requests * heads * beams.div_ceil(128) <= Target::USUAL_MULTIPROCESSORS
+    /// head's weights, which pays only for small heads, if no block takes two pieces, and if contexts
+    /// are best left whole.
+    pub fn can_project([requests, beams, heads, head_dim, max_len]: [usize; 5]) -> bool {
+        let times =
+            |rows| Target::USUAL_MULTIPROCESSORS / (requests * heads * beams.div_ceil(rows));
+        head_dim == 64 && times(128) > 0 && runs(max_len, times(64)) == 1
     }
 
     pub fn call(self, target: Target) -> Call {
@@ -99,7 +107,7 @@ impl Attention {
         work
     }
 
-    fn heads(&self) -> usize {
+    pub(super) fn heads(&self) -> usize {
         self.queries.width / self.head_dim
     }
 
@@ -111,11 +119,21 @@ impl Attention {
         }
     }
 
+    /// How many times 16 queries each of the portable kernel's four warps takes.
+    fn fragments(&self) -> usize {
+        let count = self.rows().1 * self.queries.width / self.keys.width;
+        if self.head_dim <= 64 && count > 64 { 2 } else { 1 }
+    }
+
+    pub(super) fn portable_grid(&self) -> [usize; 3] {
+        let groups = self.keys.width / self.head_dim;
+        let count = self.rows().1 * self.heads() / groups;
+        [count.div_ceil(64 * self.fragments()), groups, self.batch * self.runs]
+    }
+
     fn portable(self, out: Matrix) -> Call {
         let Self { queries, keys, values, head_dim, starts, normalizers, bias, .. } = self;
         let (groups, same) = (keys.width / head_dim, keys == values);
-        let count = self.rows().1 * self.heads() / groups;
-        let (warps, fragments) = (4, if head_dim <= 64 && count > 64 { 2 } else { 1 });
         let tile = if head_dim > 128 || self.max_len <= 32 { 32 } else { 64 };
         let kernel = kernel!(
             "attention",
@@ -127,15 +145,15 @@ impl Attention {
             BIAS = bias.is_some(),
             MAX_LEN = self.max_len,
             SAME = same,
-            WARPS = warps,
-            FRAGMENTS = fragments,
+            RUNS = self.runs,
+            WARPS = 4,
+            FRAGMENTS = self.fragments(),
             KEYS = tile,
         );
         let shared = 2 * if same { 2 } else { 4 } * tile * (head_dim.next_multiple_of(16) + 8);
-        let grid = [count.div_ceil(16 * warps * fragments), groups, self.batch];
         let args =
             args![out, queries, keys, values, starts, normalizers, bias, self.scale * LOG2_E];
-        kernel.shared(shared).launch(grid, 32 * warps, args)
+        kernel.shared(shared).launch(self.portable_grid(), 128, args)
     }
 
     /// Whether a lone row's heads that share keys make one tile, so that those keys are read once.
@@ -148,9 +166,9 @@ impl Attention {
     }
 
     /// The Hopper kernel's pieces of work for one request.
-    fn pieces(&self, warpgroups: usize) -> usize {
+    pub(super) fn pieces(&self, warpgroups: usize) -> usize {
         let heads = if self.packs() { self.keys.width / self.head_dim } else { self.heads() };
-        heads * self.rows().1.div_ceil(64 * warpgroups)
+        self.runs * heads * self.rows().1.div_ceil(64 * warpgroups)
     }
 
     /// The most warpgroups that registers allow, unless that leaves the card or the tiles idle; and
@@ -172,7 +190,7 @@ impl Attention {
         let tiling = |warpgroups| {
             let split = lone && warpgroups == 1 && self.projection.is_none() && self.max_len > 64;
             let few = if split { 512 } else { 64 };
-            let keys = if warpgroups == 4 || self.max_len <= few { 64 } else { 128 };
+            let keys = if warpgroups == 4 || self.max_len / self.runs <= few { 64 } else { 128 };
             AttentionTiling { warpgroups, keys, split }
         };
         choices.into_iter().take(2).map(tiling).collect()
@@ -208,6 +226,7 @@ impl Attention {
             PROJECT = projection.map_or(0, |projection| projection.rows.width),
             PARTIALS = norm.map_or(0, |(squares, _)| squares.parts),
             WARPGROUPS = warpgroups * shares,
+            RUNS = self.runs,
             SPLIT = shares,
             KEYS = tile,
             PACKED = self.packs(),

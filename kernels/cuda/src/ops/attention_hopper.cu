@@ -8,6 +8,7 @@
 // turn, each from its own STAGES. A block then has one piece of work.
 #include "fp8.cuh"
 #include "queries.cuh"
+#include "run.cuh"
 
 constexpr int SHARE = HEADS / GROUPS, KEY_BYTES = SLABS * KEYS * ROW_BYTES;
 constexpr int QUERY_TILES = ceil_div(BEAMS ? BEAMS : MAX_LEN, QUERIES);
@@ -25,15 +26,16 @@ static_assert(SPLIT == 1 || STAGES * KEY_BYTES >= 128 * (2 * HEAD_DIM + 16), "a 
 constexpr int LANE_ROWS = BEAMS && (PACKED ? SHARE : BEAMS) <= 8 ? 1 : 2;
 
 struct Work {
-  int head, position, row, queries, end, len, tiles;
+  int head, position, row, out_row, queries, end, len, tiles;
 
   DEVICE Work(u32 index, const u32* starts) {
-    int request = index / (QUERY_TILES * PIECE_HEADS), start = starts[request];
+    u32 nth = index / (QUERY_TILES * PIECE_HEADS);
+    Run run(starts, nth);
     head = index / QUERY_TILES % PIECE_HEADS * (HEADS / PIECE_HEADS);
     position = (QUERY_TILES - 1 - index % QUERY_TILES) * QUERIES;
-    end = starts[request + 1];
-    len = end - start;
-    row = (BEAMS ? request * BEAMS : start) + position;
+    end = run.end, len = end - run.start;
+    row = (BEAMS ? nth / RUNS * BEAMS : run.start) + position;
+    out_row = RUNS > 1 ? nth * BEAMS + position : row;
     queries = PACKED ? SHARE : (BEAMS ? BEAMS : len) - position;
     tiles = ((CAUSAL ? min(len, position + QUERIES) : len) + KEYS - 1) / KEYS;
     // A warpgroup with no key works on a tile of zeros, for a result that is dropped.
@@ -53,7 +55,7 @@ attention_hopper(Output out, const __grid_constant__ TensorMap rows, const __gri
   Queries queries{query_tiles, {key_tiles + SPLIT * STAGES * KEY_BYTES}};
   // Holds tiles of keys and of values in turn, or with SAME tiles that are both.
   auto ring_of = [&](u32 share) { return Ring<STAGES>{queries.ring.barriers + Ring<QUERY_STAGES>::BYTES + share * Ring<STAGES>::BYTES}; };
-  u32 warp = warp_index(), lane = threadIdx.x % 32, pieces = batch * PIECE_HEADS * QUERY_TILES;
+  u32 warp = warp_index(), lane = threadIdx.x % 32, pieces = batch * RUNS * PIECE_HEADS * QUERY_TILES;
   if (warp == 2 && elected()) prefetch(rows), prefetch(weights), prefetch(keys), prefetch(values);
   if (warp == 0 && elected()) queries.ring.init(4 * WARPGROUPS);
   if (warp % 2 && warp < 2 * SPLIT && elected()) ring_of(warp / 2).init(4 * WARPGROUPS / SPLIT);
@@ -190,7 +192,7 @@ attention_hopper(Output out, const __grid_constant__ TensorMap rows, const __gri
       UNROLL for (int r = 0; r < LANE_ROWS; ++r) {
         Vec result[HEAD_DIM / 32];
         float normalizer = softmax.finish(seen, r, result);
-        u32 row = work.row + (PACKED ? 0 : first + 8 * r), head = work.head + (PACKED ? first + 8 * r : 0);
+        u32 row = work.out_row + (PACKED ? 0 : first + 8 * r), head = work.head + (PACKED ? first + 8 * r : 0);
         u32 column = head * HEAD_DIM + lane % 4 * 8;
         bool live = first + 8 * r < work.queries;
         if (live && normalizers && lane % 4 == 0) normalizers[u64(row) * HEADS + head] = normalizer;

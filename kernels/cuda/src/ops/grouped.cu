@@ -19,11 +19,11 @@ extern "C" __global__ void __launch_bounds__(THREADS) grouped(Matrix out, Matrix
   __shared__ u32 choices[ROWS];
   if (threadIdx.x < ROWS) choices[threadIdx.x] = groups.choice(group, threadIdx.x);
   __syncthreads();
-  auto source = [&](int r) { return r >= group.count ? NONE : GATED ? Groups::row_of<TOP_K>(choices[r]) : row + r; };
+  auto source = [&](int r) { return GATED ? Groups::row_of<TOP_K>(choices[r]) : row + r; };
   auto fetch = [&](int step) {
     bf16* to = tiles + step % STAGES * STAGE;
     if (step < STEPS) {
-      gather_tile<ROWS, DEPTH, THREADS>(to, a, source, step * DEPTH, K - step * DEPTH);
+      gather_tile<ROWS, DEPTH, THREADS>(to, a, source, step * DEPTH, group.count, K - step * DEPTH);
       copy_tile<COLUMNS, DEPTH, THREADS>(to + ROWS * STRIDE, w, w_row, step * DEPTH, N - column, K - step * DEPTH);
     }
     commit_copies();

@@ -8,6 +8,7 @@ mod beams;
 mod experts;
 mod fused;
 mod gather;
+mod join;
 mod normalize;
 mod prefix;
 mod rotate;

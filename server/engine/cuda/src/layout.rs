@@ -57,7 +57,7 @@ impl Layout {
         let contract = &plan.contract;
         let most = contract.max_batch * contract.max_context();
         let mut reserve = reserver(1024);
-        let input_words = Inputs::new(contract, most).words;
+        let input_words = Inputs::new(plan, most).words;
         reserve(4 * input_words);
         let survivors =
             contract.flows.iter().flat_map(|flow| flow.steps.last()).map(|step| step.kept).max();
@@ -120,8 +120,10 @@ impl Layout {
 }
 
 /// A batch's upload, as offsets in words. What steps read comes first, and is in the same place
-/// whatever the bucket of tokens.
+/// whatever the bucket of tokens. What no node reads is left out.
 pub struct Inputs {
+    /// The bucket.
+    pub tokens: usize,
     pub rules: usize,
     /// Each request's first context token, and the end of the last.
     pub starts: usize,
@@ -130,7 +132,7 @@ pub struct Inputs {
     /// The row of each request's last context token.
     pub last_tokens: usize,
     /// Each token's place in its request.
-    pub positions: usize,
+    pub positions: Option<usize>,
     pub sequences: Vec<Sequence>,
     pub words: usize,
 }
@@ -140,32 +142,36 @@ pub struct Sequence {
     pub rows: usize,
     pub ids: usize,
     /// How many newer events each has.
-    pub ages: usize,
+    pub ages: Option<usize>,
     /// Each one's row among the context tokens.
-    pub places: usize,
+    pub places: Option<usize>,
     /// A matrix of bf16.
     pub dense: usize,
 }
 
 impl Inputs {
-    pub fn new(contract: &Contract, tokens: usize) -> Self {
-        let batch = contract.max_batch;
+    pub fn new(plan: &Plan, tokens: usize) -> Self {
+        let (contract, batch) = (&plan.contract, plan.contract.max_batch);
+        let has = |is: fn(&Op) -> bool| plan.context.nodes.iter().any(|node| is(&node.op));
+        let rotates = has(|op| matches!(op, Op::Rotate { .. }));
+        let recalls = has(|op| matches!(op, Op::Recency { .. }));
+        let joins = has(|op| matches!(op, Op::Join { .. }));
         let mut reserve = reserver(4);
         let rules = reserve(batch * Rules::words(contract.levels.len()));
         let (starts, beams) = (reserve(batch + 1), reserve(batch * first_beams(contract).words()));
-        let (last_tokens, positions) = (reserve(batch), reserve(tokens));
+        let (last_tokens, positions) = (reserve(batch), rotates.then(|| reserve(tokens)));
         let sequences = contract.inputs.iter().map(|input| {
             let rows = tokens.min(batch * input.max_len);
             Sequence {
                 rows,
                 ids: reserve(rows * input.id_bounds.len()),
-                ages: reserve(rows),
-                places: reserve(rows),
+                ages: recalls.then(|| reserve(rows)),
+                places: joins.then(|| reserve(rows)),
                 dense: reserve(Matrix::bytes(rows, input.dense_width) / 4),
             }
         });
         let sequences = sequences.collect();
-        Self { rules, starts, beams, last_tokens, positions, sequences, words: reserve(0) }
+        Self { tokens, rules, starts, beams, last_tokens, positions, sequences, words: reserve(0) }
     }
 }
 

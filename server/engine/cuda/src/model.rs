@@ -43,9 +43,7 @@ impl Staged {
         let schedules = self.at_site(Schedule::of_each_flow);
         if warming != Warming::Done {
             // SAFETY: `self` holds the arena and the constants, and is the first to.
-            unsafe {
-                self.workspace.warm(&self.plan.contract, &self.catalog, &schedules, warming)
-            }?;
+            unsafe { self.workspace.warm(&self.plan, &self.catalog, &schedules, warming) }?;
         }
         // Not the staging stream: a model dropped meanwhile frees its memory on that one.
         let stream = gpu.stream(false)?;
@@ -75,7 +73,7 @@ impl Staged {
     fn route<'a>(&'a self, number: usize, queries: &'a [&Query]) -> Result<Route<'a>, Error> {
         let (contract, layout) = (&self.plan.contract, &self.workspace.needs.layout);
         let flow = Query::check_batch(contract, number, self.catalog.root.places, queries)?;
-        let batch = Batch { contract, layout, flow, queries };
+        let batch = Batch { plan: &self.plan, layout, flow, queries };
         let tokens = batch.context_tokens();
         let context = layout.tokens.partition_point(|&size| size < tokens);
         let steps = layout.batches.partition_point(|&size| size < queries.len());

@@ -1,7 +1,9 @@
 //! Between queries and rankings on the host, and the words that cross to the card and back.
 
+use std::ops::Range;
+
 use half::bf16;
-use recogem_contract::{Contract, Flow};
+use recogem_contract::{Flow, Plan};
 use recogem_engine::{Query, Ranking};
 
 use crate::{
@@ -15,7 +17,7 @@ use crate::{
 /// Checked queries of one flow.
 #[derive(Clone, Copy)]
 pub struct Batch<'a> {
-    pub contract: &'a Contract,
+    pub plan: &'a Plan,
     pub layout: &'a Layout,
     pub flow: &'a Flow,
     pub queries: &'a [&'a Query],
@@ -23,18 +25,22 @@ pub struct Batch<'a> {
 
 impl Batch<'_> {
     fn context_len(&self, query: &Query, input: usize) -> usize {
-        query.context_len(self.contract, input) + self.layout.prefilled_steps()
+        query.context_len(&self.plan.contract, input) + self.layout.prefilled_steps()
     }
 
     pub fn context_tokens(&self) -> usize {
-        let of = |query| (0..self.contract.inputs.len()).map(move |i| self.context_len(query, i));
+        let of =
+            |query| (0..self.plan.contract.inputs.len()).map(move |i| self.context_len(query, i));
         self.queries.iter().copied().flat_map(of).sum()
     }
 
     /// Rows that fill the bucket up get valid IDs and no place, and requests that do get no context.
     pub fn pack_contexts(&self, at: &Inputs, words: &mut [u32]) {
-        let Self { contract, queries, .. } = *self;
-        words.fill(0);
+        let Self { plan: Plan { contract, .. }, queries, .. } = *self;
+        words[..at.last_tokens + contract.max_batch].fill(0);
+        for (input, sequence) in contract.inputs.iter().zip(&at.sequences) {
+            words[sequence.dense..][..Matrix::bytes(sequence.rows, input.dense_width) / 4].fill(0);
+        }
         let (mut token, mut rows) = (0, vec![0; at.sequences.len()]);
         for (request, query) in queries.iter().enumerate() {
             let first = token;
@@ -43,9 +49,12 @@ impl Batch<'_> {
                 let columns = input.id_bounds.len();
                 words[sequence.ids + row * columns..][..len * columns]
                     .copy_from_slice(&events.ids[..len * columns]);
-                count_from(0, words[sequence.ages + row..][..len].iter_mut().rev());
-                count_from(token, words[sequence.places + row..][..len].iter_mut());
-                count_from(token - first, words[at.positions + token..][..len].iter_mut());
+                count_from(0, stretch(words, sequence.ages, row..row + len).iter_mut().rev());
+                count_from(token, stretch(words, sequence.places, row..row + len).iter_mut());
+                count_from(
+                    token - first,
+                    stretch(words, at.positions, token..token + len).iter_mut(),
+                );
                 if input.dense_width > 0 {
                     let dense: &mut [bf16] = bytemuck::cast_slice_mut(&mut words[sequence.dense..]);
                     let to = dense.chunks_mut(Matrix::stride(input.dense_width)).skip(row);
@@ -59,8 +68,12 @@ impl Batch<'_> {
             words[at.last_tokens + request] = token.saturating_sub(1) as u32;
         }
         words[at.starts + 1..][queries.len()..contract.max_batch].fill(token as u32);
-        for (sequence, used) in at.sequences.iter().zip(rows) {
-            words[sequence.places..][used..sequence.rows].fill(u32::MAX);
+        stretch(words, at.positions, token..at.tokens).fill(0);
+        for ((input, sequence), used) in contract.inputs.iter().zip(&at.sequences).zip(rows) {
+            let columns = input.id_bounds.len();
+            words[sequence.ids..][used * columns..sequence.rows * columns].fill(0);
+            stretch(words, sequence.ages, used..sequence.rows).fill(0);
+            stretch(words, sequence.places, used..sequence.rows).fill(u32::MAX);
         }
     }
 
@@ -74,7 +87,7 @@ impl Batch<'_> {
         words: &mut [u32],
         lists: &mut [u32],
     ) -> usize {
-        let Self { contract, layout, flow, queries } = *self;
+        let Self { plan: Plan { contract, .. }, layout, flow, queries } = *self;
         let (beam_words, seen_words) = (first_beams(contract).words(), layout.seen.words(flow));
         let children = if flow.constrain { root.children } else { contract.levels[0].codes as u32 };
         let mut used = 0;
@@ -110,9 +123,14 @@ impl Batch<'_> {
         bits.fill(0);
         for (step, first) in self.layout.seen.first.iter().enumerate() {
             let mark = |token: u32| bits[first + token as usize / 32] |= 1 << (token % 32);
-            query.seen(self.contract, step).for_each(mark);
+            query.seen(&self.plan.contract, step).for_each(mark);
         }
     }
+}
+
+/// Some rows of a list that may be left out.
+fn stretch(words: &mut [u32], list: Option<usize>, rows: Range<usize>) -> &mut [u32] {
+    list.map_or(&mut [], |list| &mut words[list..][rows])
 }
 
 fn count_from<'a>(first: usize, words: impl Iterator<Item = &'a mut u32>) {

@@ -9,7 +9,7 @@ use std::{
 };
 
 use parking_lot::Mutex;
-use recogem_contract::{Contract, Input};
+use recogem_contract::{Contract, Input, Plan};
 use recogem_engine::{Events, Query, Ranking};
 
 use crate::{
@@ -102,8 +102,8 @@ impl Workspace {
         catalog: &Catalog,
         work: impl FnOnce(&Stream) -> Result<(), Error>,
     ) -> Result<Vec<Ranking>, Error> {
-        let Batch { contract, layout, flow, queries } = batch;
-        let (inputs, levels) = (Inputs::new(contract, tokens), contract.levels.len());
+        let Batch { plan, layout, flow, queries } = batch;
+        let (inputs, levels) = (Inputs::new(plan, tokens), plan.contract.levels.len());
         let each = flow.steps[flow.steps.len() - 1].kept * Beams::result_words(levels);
         let Lane { stream, input, lists, output } = &mut *self.lane.lock();
         let (input, output) =
@@ -138,7 +138,7 @@ impl Workspace {
     /// other model has this arena yet.
     pub unsafe fn warm(
         &self,
-        contract: &Contract,
+        plan: &Plan,
         catalog: &Catalog,
         schedules: &[Schedule],
         warming: Warming,
@@ -166,12 +166,13 @@ impl Workspace {
             }
             Ok(())
         };
+        let contract = &plan.contract;
         let (layout, longest) = (&self.needs.layout, filler(contract, usize::MAX));
         let shorter: Vec<_> =
             layout.tokens.iter().map(|&tokens| filler(contract, tokens)).collect();
         for (flow, Schedule { context, steps }) in contract.flows.iter().zip(schedules) {
             let mut try_out = |part, whole, tokens: usize, query, count| {
-                let batch = Batch { contract, layout, flow, queries: &vec![query; count][..] };
+                let batch = Batch { plan, layout, flow, queries: &vec![query; count][..] };
                 self.exchange(batch, tokens, catalog, |stream| run(stream, part, whole)).map(drop)
             };
             let most = contract.max_batch * contract.max_context();

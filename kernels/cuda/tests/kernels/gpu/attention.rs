@@ -21,6 +21,7 @@ struct Case {
     fp8: bool,
     /// The width of the rows that the kernel projects its queries from.
     project: Option<usize>,
+    runs: usize,
 }
 
 const PLAIN: Case = Case {
@@ -34,6 +35,7 @@ const PLAIN: Case = Case {
     prefix: 0,
     fp8: false,
     project: None,
+    runs: 1,
 };
 const CAUSAL: Case = Case { kind: Queries::Tokens { causal: true }, ..PLAIN };
 const ENCODER: Case = Case { kind: Queries::Tokens { causal: false }, ..PLAIN };
@@ -112,6 +114,7 @@ fn attend(rig: &Rig, case: Case, call: Option<&dyn Fn(Attention) -> Call>) {
         starts: rig.raw(&starts.iter().map(|&start| start as u32).collect::<Vec<_>>()),
         batch: LENS.len(),
         max_len: MAX_LEN,
+        runs: 1,
         bias: on_card,
         normalizers: Some(normalizers),
         backwards: case.same,
@@ -128,9 +131,16 @@ fn attend(rig: &Rig, case: Case, call: Option<&dyn Fn(Attention) -> Call>) {
         backwards: case.prefix > 2,
         bias: on_card,
     });
-    rig.run(&Vec::from_iter(
-        call.map(|call| call(attention)).into_iter().chain(prefix.map(Prefix::call)),
-    ));
+    let (attention, join) = match case.runs {
+        1 => (attention, None),
+        runs => {
+            let (seen, sums) = (rig.blank(runs * rows, width), rig.poison(4 * runs * rows * heads));
+            let (apart, join) = attention.in_runs(runs, seen, sums);
+            (apart, Some(join))
+        }
+    };
+    let calls = [call.map(|call| call(attention)), join, prefix.map(Prefix::call)];
+    rig.run(&Vec::from_iter(calls.into_iter().flatten()));
 
     let transposed = Host::of(k.width, tokens, |out| cpu::transpose(k.view(), out));
     let views: Vec<_> = steps.iter().map(|pair| pair.each_ref().map(Host::view)).collect();
@@ -158,6 +168,7 @@ fn portable_attention() {
         Case { kind: Queries::Beams(1), head_dim: 8, ..PLAIN },
         Case { head_dim: 24, heads: 6, same: true, ..PLAIN },
         Case { kind: Queries::Beams(130), head_dim: 128, groups: 1, prefix: 3, ..PLAIN },
+        Case { head_dim: 40, runs: 4, spikes: true, prefix: 1, ..PLAIN },
         Case { head_dim: 256, spikes: true, ..PLAIN },
         Case { head_dim: 40, heads: 3, groups: 3, bias: true, ..ENCODER },
         Case { heads: 3, groups: 1, ..CAUSAL },
@@ -182,6 +193,8 @@ fn hopper_attention() {
         (Case { kind: Queries::Beams(1), head_dim: 128, heads: 22, prefix: 1, ..PLAIN }, (1, 128)),
         (Case { kind: Queries::Beams(1), heads: 6, fp8: true, ..PLAIN }, (1, 64)),
         (Case { spikes: true, prefix: 2, ..PLAIN }, (1, 128)),
+        (Case { runs: 3, fp8: true, same: true, ..PLAIN }, (1, 64)),
+        (Case { kind: Queries::Beams(1), heads: 6, runs: 2, prefix: 2, ..PLAIN }, (1, 128)),
         (CAUSAL, (4, 64)),
         (Case { head_dim: 128, ..ENCODER }, (1, 64)),
     ] {

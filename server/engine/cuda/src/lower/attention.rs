@@ -10,6 +10,8 @@ use crate::{
     },
 };
 
+const OVER_CONTEXT: &str = "context attention";
+
 pub struct Heads<'a> {
     pub queries: Held<Matrix>,
     /// What makes the queries, if they are not in memory.
@@ -102,12 +104,21 @@ impl<'a> Lowering<'a> {
             starts: self.input(self.inputs.starts),
             batch: self.batch,
             max_len,
+            runs: 1,
             bias: self.distances(heads, max_len),
             normalizers,
             backwards: self.step.is_some() && self.turn(),
             out: out.operand(true),
         };
-        self.emit("context attention", attention.call(self.site.target));
+        let (target, Matrix { rows, width, .. }) = (self.site.target, attention.queries);
+        let runs @ 2.. = attention.best_runs(target) else {
+            return self.emit(OVER_CONTEXT, attention.call(target));
+        };
+        let seen = self.matrix(runs * rows, width);
+        let normalizers = self.arena.bytes(4 * runs * rows * width / heads.head_dim);
+        let (apart, join) = attention.in_runs(runs, *seen, *normalizers);
+        self.emit(OVER_CONTEXT, apart.call(target));
+        self.emit(OVER_CONTEXT, join);
     }
 
     fn over_prefix(

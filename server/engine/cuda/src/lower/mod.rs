@@ -123,7 +123,7 @@ impl<'a> Lowering<'a> {
             flow,
             batch,
             tokens,
-            inputs: Inputs::new(&site.plan.contract, tokens),
+            inputs: Inputs::new(site.plan, tokens),
             arena: Arena::new(site.base.offset(site.layout.end)),
             out: Lowered::default(),
             step: None,
@@ -222,6 +222,11 @@ impl<'a> Lowering<'a> {
     /// The address of a word of the batch's upload.
     fn input(&self, word: usize) -> Ptr {
         self.site.base.offset(4 * word)
+    }
+
+    /// The same for words that are there only if a node such as this one reads them.
+    fn wanted_input(&self, word: Option<usize>) -> Ptr {
+        self.input(word.expect("the layout has seen the node"))
     }
 
     fn rows(&self, rows: Rows) -> usize {

@@ -24,10 +24,17 @@ impl<'a> Lowering<'a> {
             return None;
         };
         let width = self.program.shapes[&node.name].width;
+        let max_len = self.site.plan.contract.max_context();
         if !(biases.is_empty()
             && self.values.get(&input[..])?.bf16.is_some()
             && Attention::on_hopper(self.site.target, *head_dim, bias.is_some())
-            && Attention::can_project(self.batch, step.rows, width / head_dim, *head_dim))
+            && Attention::can_project([
+                self.batch,
+                step.rows,
+                width / head_dim,
+                *head_dim,
+                max_len,
+            ]))
         {
             return None;
         }

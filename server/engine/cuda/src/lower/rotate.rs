@@ -32,7 +32,7 @@ impl<'a> Lowering<'a> {
                 len: self.site.plan.contract.max_context() + self.site.plan.steps.len(),
             }),
             positions: match self.step {
-                None => Positions::Listed(self.input(self.inputs.positions)),
+                None => Positions::Listed(self.wanted_input(self.inputs.positions)),
                 Some(step) => Positions::After {
                     starts,
                     beams: step.rows,

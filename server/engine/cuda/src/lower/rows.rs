@@ -60,7 +60,7 @@ impl Lowering<'_> {
     }
 
     pub(super) fn recency(&mut self, name: &str, sequence: &str, table: &String) -> Value {
-        let ages = self.input(self.inputs.sequences[self.sequence(sequence)].ages);
+        let ages = self.wanted_input(self.inputs.sequences[self.sequence(sequence)].ages);
         self.gather(name, &[self.lookup(table, (ages, 1))])
     }
 
@@ -71,7 +71,7 @@ impl Lowering<'_> {
     pub(super) fn join(&mut self, name: &str, inputs: &[String]) -> Value {
         let out = self.result(name, None);
         for (index, input) in inputs.iter().enumerate() {
-            let places = Some(self.input(self.inputs.sequences[index].places));
+            let places = Some(self.wanted_input(self.inputs.sequences[index].places));
             let input = self.read_matrix(input);
             self.emit(
                 "other",

@@ -21,7 +21,7 @@ pub fn small() -> serde_json::Value {
             "model_type": "t5", "vocab_size": 300, "d_model": 48, "d_kv": 24, "d_ff": 70, "num_layers": 1,
             "num_heads": 3, "decoder_start_token_id": 0,
         }},
-        "qwen3": {"beam": 20, "levels": 2, "context": [100], "config": {
+        "qwen3": {"beam": 20, "levels": 2, "context": [700], "config": {
             "model_type": "qwen3", "vocab_size": 300, "hidden_size": 96, "intermediate_size": 130,
             "num_hidden_layers": 2, "num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 128,
         }},

@@ -1,0 +1,54 @@
+//! Attention of few beams over long contexts: each is cut into runs, which fill the card.
+
+use super::{Attention, Queries};
+use crate::{
+    Call, Matrix, Operand, Ptr, Target,
+    call::{args, kernel},
+};
+
+/// Shorter contexts take less time than joining their runs would.
+const LEAST_CONTEXT: usize = 640;
+const LEAST_RUN: usize = 256;
+/// A lane holds a vector of each.
+const MOST_RUNS: usize = 16;
+
+/// How many runs each context is cut into, if it fits on the card `times` over when whole.
+pub(super) fn runs(max_len: usize, times: usize) -> usize {
+    if max_len < LEAST_CONTEXT { 1 } else { times.min(max_len / LEAST_RUN).clamp(1, MOST_RUNS) }
+}
+
+impl Attention {
+    /// The [`Attention::runs`] that are fastest.
+    pub fn best_runs(&self, target: Target) -> usize {
+        if self.bias.is_some()
+            || self.projection.is_some()
+            || !matches!(self.kind, Queries::Beams(_))
+        {
+            return 1;
+        }
+        // Several blocks of the portable kernel share a multiprocessor.
+        let (room, blocks) = match Self::on_hopper(target, self.head_dim, false) {
+            true => (1, self.batch * self.pieces(1)),
+            false => (3, self.portable_grid().iter().product()),
+        };
+        runs(self.max_len, room * Target::USUAL_MULTIPROCESSORS / blocks)
+    }
+
+    /// This attention in `runs`, and the call that then joins them. `seen` has room for that many
+    /// results, and `normalizers` for their [`Attention::normalizers`].
+    pub fn in_runs(self, runs: usize, seen: Matrix, normalizers: Ptr) -> (Self, Call) {
+        let Self { queries, head_dim, out, .. } = self;
+        let kernel = kernel!(
+            "join",
+            HEAD_DIM = head_dim,
+            HEADS = self.heads(),
+            BEAMS = queries.rows / self.batch,
+            RUNS = runs,
+            FP8 = out.fp8().is_some(),
+        );
+        let threads = queries.rows * self.heads() * (head_dim / 8).next_power_of_two();
+        let args = args![out, self.normalizers, seen, normalizers, queries.rows];
+        let apart = Self { runs, out: Operand::Bf16(seen), normalizers: Some(normalizers), ..self };
+        (apart, kernel.spread(threads, args))
+    }
+}
