@@ -5,7 +5,7 @@ use std::{sync::Arc, time::Duration};
 use kube::{
     Api, Resource, ResourceExt,
     api::PostParams,
-    runtime::{controller::Action, reflector::ObjectRef},
+    runtime::{controller::Action, events::Recorder, reflector::ObjectRef},
 };
 use recogem_crds::{Artifact, GRDeployment};
 use recogem_fleet::{Fleet, Reference, now};
@@ -122,7 +122,9 @@ async fn pass(owner: &GRDeployment, context: &Context, tenant: &mut Tenant) -> R
     for event in events::between(&old, &new) {
         tracing::info!(reason = event.reason, "{}", event.note.as_deref().unwrap_or_default());
         context.monitor.told(&event.reason);
-        let (recorder, object) = (context.recorder.clone(), owner.object_ref(&()));
+        // A recorder that had seen this reason before would count the event, and drop its note.
+        let recorder = Recorder::new(context.client.clone(), "recogem-operator".into());
+        let object = owner.object_ref(&());
         tokio::spawn(async move {
             if let Err(error) = recorder.publish(&event, &object).await {
                 tracing::warn!(error = brief(&error), "cannot record an event");

@@ -22,7 +22,6 @@ use kube::{
     runtime::{
         Controller, WatchStreamExt,
         controller::Action,
-        events::Recorder,
         reflector::{self, ObjectRef, Store},
         watcher,
     },
@@ -51,7 +50,6 @@ pub(crate) struct Context {
     pub leader: String,
     pub authority: Arc<Authority>,
     pub caches: Caches,
-    pub recorder: Recorder,
     pub monitor: Arc<Monitor>,
     pub wake: Wake,
     /// By UID, so that an object made again under its old name starts afresh.
@@ -108,7 +106,6 @@ async fn control_with(watches: &Watches, authority: Authority) {
         leader: format!("{}@{}", config.identity, now()),
         authority: Arc::new(authority),
         caches,
-        recorder: Recorder::new(client.clone(), "recogem-operator".into()),
         monitor: monitor.clone(),
         wake: wake.clone(),
         tenants: parking_lot::Mutex::default(),

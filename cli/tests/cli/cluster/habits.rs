@@ -229,6 +229,7 @@ async fn a_fleet_is_paused_undone_and_resumed_with_no_failed_request() {
         ["Paused", "Resumed", "Staging", "Serving", "Undone"].iter().all(|e| events.contains(e)),
         "{events}"
     );
+    assert!(["(First)", "(NewModel)", "(Undo)"].iter().all(|e| events.contains(e)), "{events}");
     assert_eq!(site.status().condition("Ready").cloned(), ready, "Ready has changed");
 }
 
