@@ -6,6 +6,7 @@
 //! stay where their step wrote them.
 
 mod allowed;
+mod awake;
 mod beams;
 mod candidates;
 mod context;
@@ -85,6 +86,9 @@ impl Model for Staged {
     fn run(&self, flow: usize, queries: &[&Query]) -> Result<Vec<Ranking>, Error> {
         let contract = &self.plan.contract;
         let widest = Query::check_batch(contract, flow, self.items, queries)?.widest();
+        if queries.len() == 1 && POOL.with(|pool| pool.get().is_some_and(Option::is_some)) {
+            return Ok(awake::helped(|| self.searches[flow].run(queries)));
+        }
         let groups = groups::deal(queries, widest, rayon::current_num_threads());
         let search = |members: &Vec<usize>| {
             let group: Vec<_> = members.iter().map(|&member| queries[member]).collect();
