@@ -13,10 +13,12 @@ fn main() -> Result<(), Box<dyn Error>> {
     let out = PathBuf::from(env::var("OUT_DIR")?);
     fs::write(out.join("descriptors.bin"), compiler.encode_file_descriptor_set())?;
 
-    let mut builder = tonic_prost_build::configure().btree_map(".");
+    let mut builder = tonic_prost_build::configure()
+        .btree_map(".")
+        .extern_path(".recogem.v1.Item", "crate::v1::Item");
     for (messages, form) in [
         ("v1.RecommendRequest v1.RecommendManyRequest", "default, deny_unknown_fields"),
-        ("v1.RecommendResponse v1.Item v1.Refusal", "default"),
+        ("v1.RecommendResponse v1.Refusal", "default"),
         ("control.v1.Directive control.v1.Route", "default"),
         ("control.v1.ShadowRequest control.v1.Rejection", "default"),
         ("v1.Pathway v1.Vector", "transparent"),
@@ -39,7 +41,6 @@ fn main() -> Result<(), Box<dyn Error>> {
         ("RecommendManyRequest.requests", r#"deserialize_with = "crate::json::requests""#),
         ("RecommendRequest.features", r#"deserialize_with = "crate::json::named""#),
         ("Pathway.fields", r#"deserialize_with = "crate::json::named""#),
-        ("Item.id", r#"skip_serializing_if = "Option::is_none""#),
     ] {
         builder =
             builder.field_attribute(format!(".recogem.v1.{field}"), format!("#[serde({form})]"));

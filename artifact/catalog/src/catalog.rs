@@ -165,7 +165,12 @@ impl Catalog {
     }
 
     pub fn id(&self, item: u32) -> &str {
-        str::from_utf8(self.ids().get(item)).expect("`check` found the IDs sound")
+        as_text(self.ids().get(item))
+    }
+
+    /// [`Catalog::id`] for many items, and several times as fast for each.
+    pub fn ids_of(&self, items: &[u32]) -> impl Iterator<Item = &str> {
+        self.ids().get_all(items).map(as_text)
     }
 
     pub fn sid(&self, item: u32) -> &[u32] {
@@ -185,6 +190,10 @@ impl Catalog {
     fn ids(&self) -> Ids<'_> {
         Ids { text: &self.text, ends: &self.ends }
     }
+}
+
+fn as_text(id: &[u8]) -> &str {
+    str::from_utf8(id).expect("`check` found the IDs sound")
 }
 
 /// The first level on which `sid` has a code that the model cannot take.

@@ -24,6 +24,16 @@ impl<'a> Ids<'a> {
         &self.text[start as usize..self.ends[item as usize] as usize]
     }
 
+    /// [`Ids::get`] for many items, in stages as in [`Ids::find_all`].
+    pub fn get_all(self, items: &[u32]) -> impl Iterator<Item = &'a [u8]> {
+        items.chunks(TOGETHER).flat_map(move |items| {
+            touch(items.iter().map(|&item| self.ends[item as usize]));
+            let texts = items.iter().map(move |&item| self.get(item));
+            touch(texts.clone().filter_map(<[u8]>::first).map(|&byte| byte.into()));
+            texts
+        })
+    }
+
     /// The error is the first two items that share an ID.
     pub fn table(self) -> Result<Vec<u32>, (u32, u32)> {
         let mut table = vec![FREE; (self.ends.len() * 3 / 2 + 1).next_power_of_two()];

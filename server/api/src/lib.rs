@@ -5,6 +5,7 @@
 //! [`control`] is how the operator drives a pod.
 
 mod filter;
+mod item;
 mod json;
 pub mod trace;
 
@@ -18,6 +19,8 @@ pub const MAX_NAMES: usize = 256;
 pub const MAX_MANY: usize = 256;
 
 pub mod v1 {
+    pub use crate::item::Item;
+
     tonic::include_proto!("recogem.v1");
 }
 

@@ -7,10 +7,6 @@ use recogem_catalog::{Catalog, Column};
 use recogem_contract::{Boost, Flow, Mask, Shared};
 use recogem_engine::Ranking;
 
-/// Items whose IDs are fetched at once: enough to overlap the misses, and so few that the IDs are
-/// still in the cache when they are copied.
-const TOGETHER: usize = 128;
-
 /// Which items a request may get. Places are ascending.
 pub(crate) struct Wanted {
     pub top_k: usize,
@@ -52,25 +48,26 @@ impl Wanted {
         if let Some(boost) = boost {
             self.correct(catalog, flow, boost, &mut found);
         }
-        let mut ranked = Vec::new();
+        // Each SID that is shown, with the number of its items; and those items.
+        let (mut shown, mut numbers, mut room) = (Vec::new(), Vec::new(), self.top_k);
         for found in &found {
-            let room = self.top_k - ranked.len();
             if room == 0 {
                 break;
-            } else if found.places.is_empty() {
-                ranked.push((None, found));
-            } else {
-                let show = |place| ranked.push((Some(catalog.item_at(place)), found));
-                self.show(catalog, shared, found.places.clone(), room, show);
             }
+            let before = numbers.len();
+            let show = |place| numbers.push(catalog.item_at(place));
+            self.show(catalog, shared, found.places.clone(), room, show);
+            let count = if found.places.is_empty() { 1 } else { numbers.len() - before };
+            shown.push((found, count));
+            room -= count;
         }
-        let (mut items, mut ids) = (Vec::with_capacity(ranked.len()), Vec::new());
-        for some in ranked.chunks(TOGETHER) {
-            ids.extend(some.iter().map(|(item, _)| item.map(|item| catalog.id(item))));
-            items.extend(ids.drain(..).zip(some).map(|(id, (_, found))| Item {
-                id: id.map(String::from),
-                sid: found.sid.to_vec(),
-                score: found.score,
+        let (mut items, mut ids) =
+            (Vec::with_capacity(self.top_k - room), catalog.ids_of(&numbers));
+        for (Found { sid, score, places }, count) in shown {
+            items.extend((0..count).map(|_| Item {
+                id: if places.is_empty() { None } else { ids.next().map(Into::into) },
+                sid: (*sid).into(),
+                score: *score,
             }));
         }
         items

@@ -20,6 +20,7 @@ pub mod json;
 pub mod limits;
 pub mod lines;
 mod live;
+mod memory;
 mod metrics;
 mod net;
 mod profile;
@@ -32,6 +33,7 @@ mod versions;
 
 pub use context::longest_history;
 pub use error::Error;
+pub use memory::Share;
 pub use net::{Listeners, Options, Tls, Tokens, serve};
 pub use queue::Patience;
 pub use runtime::Runtime;

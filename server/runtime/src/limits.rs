@@ -21,6 +21,10 @@ pub const SMALL_BODY: usize = 64 << 10;
 pub const MAX_PARSED: usize = 512 << 20;
 /// Likewise a call that takes up to this many is not large.
 pub const SMALL_PARSED: usize = 2 << 20;
+/// Bytes that all large answers take, from when they are made until their clients have read them.
+pub const MAX_ANSWERS: usize = 512 << 20;
+/// Likewise an answer that takes up to this many is not large.
+pub const SMALL_ANSWER: usize = 256 << 10;
 /// Tensors of one call, in the Open Inference Protocol.
 pub const MAX_TENSORS: usize = 1024;
 /// Items, tokens or vectors of one such tensor, over all its rows.

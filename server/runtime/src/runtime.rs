@@ -18,6 +18,7 @@ use crate::{
     error::require,
     limits::MAX_MANY,
     live::{Live, Route},
+    memory::{self, Share},
     metrics::Metrics,
     profile::{Choice, Relief},
     query::{Ranked, rank},
@@ -55,9 +56,18 @@ impl Runtime {
 
     /// Dropping the future withdraws the request, unless its batch has started.
     pub async fn recommend(&self, request: RecommendRequest) -> Result<RecommendResponse, Error> {
+        self.recommend_within(request, None).await
+    }
+
+    /// The answer counts towards `share`, if the call has one.
+    pub(crate) async fn recommend_within(
+        &self,
+        request: RecommendRequest,
+        share: Option<&Share>,
+    ) -> Result<RecommendResponse, Error> {
         let route = self.admit(request.min_epoch).await?;
         self.room()?;
-        self.recommend_on(route, request).await
+        self.recommend_on(route, request, share).await
     }
 
     /// Asked once for each call, however many requests it holds.
@@ -73,10 +83,13 @@ impl Runtime {
         &self,
         route: Arc<Route>,
         request: RecommendRequest,
+        share: Option<&Share>,
     ) -> Result<RecommendResponse, Error> {
         let (start, metrics) = (Instant::now(), &self.0.metrics);
-        let response =
-            self.answer(route, Arc::new(request)).await.map_err(|error| self.refuse(error))?;
+        let response = self
+            .answer(route, Arc::new(request), share)
+            .await
+            .map_err(|error| self.refuse(error))?;
         metrics.answers.inc();
         metrics.unknown_items.inc_by(response.unknown_items.into());
         metrics.request_seconds.observe(start.elapsed().as_secs_f64());
@@ -86,13 +99,15 @@ impl Runtime {
     pub async fn recommend_many(
         &self,
         many: RecommendManyRequest,
+        share: Option<&Share>,
     ) -> Result<RecommendManyResponse, Error> {
         require!(many.requests.len() <= MAX_MANY, "`requests` is past the limit of {MAX_MANY}");
         self.room()?;
         let outcomes = stream::iter(many.requests).map(|request| async {
-            let answer =
-                async { self.recommend_on(self.admit(request.min_epoch).await?, request).await }
-                    .await;
+            let answer = async {
+                self.recommend_on(self.admit(request.min_epoch).await?, request, share).await
+            }
+            .await;
             Outcome { kind: Some(answer.map_or_else(|e| Kind::Refusal(e.into()), Kind::Response)) }
         });
         Ok(RecommendManyResponse { results: outcomes.buffered(self.window()).collect().await })
@@ -136,6 +151,7 @@ impl Runtime {
         &self,
         route: Arc<Route>,
         request: Arc<RecommendRequest>,
+        share: Option<&Share>,
     ) -> Result<RecommendResponse, Error> {
         let staged = route.pick(&request.user).clone();
         let ticket = self.0.queue.ticket();
@@ -161,6 +177,9 @@ impl Runtime {
             items: wanted.items(&version.catalog, flow, &asked.shared, &ranking),
             profile: flow.name.clone(),
         };
+        if let Some(share) = share {
+            share.claim_answer(memory::of_items(&response.items))?;
+        }
         self.0.metrics.short_lists.inc_by((response.items.len() < wanted.top_k).into());
         self.0.metrics.fallbacks.inc_by((choice.taken != choice.asked).into());
         // A held response must not keep its version in memory.

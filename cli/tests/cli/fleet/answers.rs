@@ -19,7 +19,7 @@ pub struct Answers {
 
 pub fn ranking(response: &RecommendResponse) -> Ranking {
     let mut ranking: Ranking =
-        response.items.iter().map(|i| (i.sid.clone(), i.score.into())).collect();
+        response.items.iter().map(|i| (i.sid.to_vec(), i.score.into())).collect();
     // Items that share a SID come together.
     ranking.dedup();
     ranking

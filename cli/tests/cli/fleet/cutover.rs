@@ -142,7 +142,7 @@ async fn a_channel_with_two_publishers_is_followed_to_its_newest() {
     // Neither publisher has undone the other.
     let last = rig.pods[0].answer().await;
     assert_eq!(
-        last.items.iter().map(|i| &i.sid).collect::<Vec<_>>(),
+        last.items.iter().map(|i| &i.sid[..]).collect::<Vec<_>>(),
         answers.expected["v2"][0].iter().map(|e| &e.0).collect::<Vec<_>>()
     );
     let mut request = answers.requests[0].clone();

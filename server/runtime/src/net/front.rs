@@ -19,8 +19,8 @@ use tokio::time::{Instant, timeout, timeout_at};
 use tower::ServiceExt;
 use tracing::{Instrument, Span};
 
-use super::{Server, connection::Connection, memory::Share, wire};
-use crate::{Error, limits::MAX_BODY};
+use super::{Server, connection::Connection, wire};
+use crate::{Error, limits::MAX_BODY, memory::Share};
 
 /// Probes and scrapers carry no token.
 const OPEN: [&str; 9] = [
@@ -109,7 +109,7 @@ async fn route(
         }
         None => routed.await,
     };
-    Ok(response)
+    Ok(response.map(|body| share.hand_over(body)))
 }
 
 async fn read(server: &Server, mut body: Incoming, share: &Share) -> Result<Bytes, Error> {

@@ -20,7 +20,7 @@ use tonic_health::pb::{
     health_server::{Health, HealthServer},
 };
 
-use crate::{Runtime, limits::MAX_BODY};
+use crate::{Runtime, limits::MAX_BODY, memory::Share};
 
 pub(super) type Reply<T> = Result<Response<T>, Status>;
 
@@ -47,14 +47,16 @@ pub(super) fn routes(runtime: Runtime) -> Router {
 #[tonic::async_trait]
 impl Recommender for Runtime {
     async fn recommend(&self, request: Request<RecommendRequest>) -> Reply<RecommendResponse> {
-        Ok(Response::new(Runtime::recommend(self, request.into_inner()).await?))
+        let share = Share::of(request.extensions());
+        Ok(Response::new(self.recommend_within(request.into_inner(), Some(&share)).await?))
     }
 
     async fn recommend_many(
         &self,
         request: Request<RecommendManyRequest>,
     ) -> Reply<RecommendManyResponse> {
-        Ok(Response::new(Runtime::recommend_many(self, request.into_inner()).await?))
+        let share = Share::of(request.extensions());
+        Ok(Response::new(Runtime::recommend_many(self, request.into_inner(), Some(&share)).await?))
     }
 }
 

@@ -1,7 +1,7 @@
 //! The routes of the HTTP port.
 
 use axum::{
-    Router,
+    Extension, Router,
     body::Bytes,
     extract::{DefaultBodyLimit, FromRequest, Request, State},
     http::{HeaderValue, StatusCode, header},
@@ -16,8 +16,11 @@ use recogem_api::{
 use serde::{Serialize, de::DeserializeOwned};
 use serde_json::json;
 
-use super::memory::{self, Share};
-use crate::{Error, Runtime, json, staged::Staged};
+use crate::{
+    Error, Runtime, json,
+    memory::{self, Share},
+    staged::Staged,
+};
 
 pub(super) fn routes(runtime: Runtime) -> Router {
     let metrics = async |State(runtime): State<Runtime>| {
@@ -78,16 +81,18 @@ impl IntoResponse for Error {
 
 async fn recommend(
     State(runtime): State<Runtime>,
+    Extension(share): Extension<Share>,
     Json(request): Json<RecommendRequest>,
 ) -> impl IntoResponse {
-    runtime.recommend(request).await.map(Json)
+    runtime.recommend_within(request, Some(&share)).await.map(Json)
 }
 
 async fn recommend_many(
     State(runtime): State<Runtime>,
+    Extension(share): Extension<Share>,
     Json(many): Json<RecommendManyRequest>,
 ) -> impl IntoResponse {
-    runtime.recommend_many(many).await.map(Json)
+    runtime.recommend_many(many, Some(&share)).await.map(Json)
 }
 
 async fn version(State(runtime): State<Runtime>) -> Result<impl IntoResponse, Error> {

@@ -6,7 +6,6 @@ mod front;
 mod grpc;
 mod http;
 mod inference;
-mod memory;
 mod secrets;
 mod wire;
 
@@ -16,8 +15,8 @@ pub use secrets::{Tls, Tokens};
 use tokio::{net::TcpListener, time};
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
-use self::{connection::Connections, front::Protocol, memory::Memory};
-use crate::Runtime;
+use self::{connection::Connections, front::Protocol};
+use crate::{Runtime, memory::Memory};
 
 pub struct Listeners {
     pub http: TcpListener,

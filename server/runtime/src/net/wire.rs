@@ -7,7 +7,7 @@ use std::sync::LazyLock;
 use prost::encoding::{WireType, decode_key, decode_varint};
 use prost_reflect::{DescriptorPool, FieldDescriptor, Kind, MessageDescriptor};
 
-use super::memory::{NAME, VALUE};
+use crate::memory::{NAME, VALUE};
 use crate::{
     Error,
     error::require,

@@ -74,7 +74,7 @@ async fn many_requests_in_one_call_do_not_overload_the_server_and_fail_alone() {
     let (_, runtime) = Spy::serving_with(models::version("v1"), IMPATIENT).await;
     let mut requests: Vec<_> = (0..30).map(history).collect();
     requests[7].beam = Some(0);
-    let many = runtime.recommend_many(RecommendManyRequest { requests }).await.unwrap();
+    let many = runtime.recommend_many(RecommendManyRequest { requests }, None).await.unwrap();
     assert_eq!(many.results.len(), 30);
     for (item, outcome) in many.results.into_iter().enumerate() {
         match outcome.kind.unwrap() {
@@ -93,7 +93,7 @@ async fn a_call_of_many_requests_is_admitted_or_refused_whole() {
     let _jam = jam(&spy, &runtime, 2 * MAX_BATCH - 1).await;
     let many = async |runtime: Runtime| {
         let requests = (0..3).map(history).collect();
-        runtime.recommend_many(RecommendManyRequest { requests }).await
+        runtime.recommend_many(RecommendManyRequest { requests }, None).await
     };
     let admitted = tokio::spawn(many(runtime.clone()));
     until(|| metric(&runtime, "queue_length") == (2 * MAX_BATCH + 2) as f64).await;

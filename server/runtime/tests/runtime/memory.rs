@@ -2,18 +2,19 @@
 
 use std::time::Duration;
 
-use recogem_api::v1::{Column, Pathway, RecommendManyRequest, RecommendRequest};
+use prost::Message;
+use recogem_api::v1::{Column, Pathway, RecommendManyRequest, RecommendRequest, outcome::Kind};
 use recogem_runtime::{
     Options,
-    limits::{MAX_BODIES, MAX_BODY, MAX_EVENTS, MAX_NAMES},
+    limits::{MAX_BODIES, MAX_BODY, MAX_EVENTS, MAX_MANY, MAX_NAMES},
 };
 use serde_json::json;
 use tonic::Code;
 
 use crate::{
-    models::history,
-    server::{Server, send},
-    spy::{metric, until},
+    models::{self, history},
+    server::{Server, http_client, send},
+    spy::{Spy, metric, until},
 };
 
 async fn patient() -> Server {
@@ -85,4 +86,60 @@ async fn a_call_that_could_never_fit_is_refused_for_good() {
     assert!(status == 413 && refusal["error"].as_str().unwrap().contains("once parsed"));
     let status = server.client().await.recommend_many(call).await.unwrap_err();
     assert!(status.code() == Code::InvalidArgument && status.message().contains("once parsed"));
+}
+
+async fn verbose() -> Server {
+    let (spy, runtime) = Spy::serving(models::with_long_answers()).await;
+    Server::around(spy, runtime, Options::default()).await
+}
+
+/// Requests whose answers from [`verbose`] are each reckoned at 2.1 MB, so that 252 fit.
+fn plain(count: usize) -> RecommendManyRequest {
+    RecommendManyRequest { requests: vec![RecommendRequest::default(); count] }
+}
+
+#[tokio::test]
+async fn unread_answers_share_a_budget_that_small_ones_do_not_need() {
+    let server = verbose().await;
+    let frame = plain(252).encode_to_vec();
+    let frame = [&[0][..], &(frame.len() as u32).to_be_bytes(), &frame].concat();
+    let over_grpc = (http_client().http2_prior_knowledge().build().unwrap())
+        .post(format!("http://{}/recogem.v1.Recommender/RecommendMany", server.grpc))
+        .header("content-type", "application/grpc")
+        .body(frame);
+    let over_http = server.post("/v1/recommend/many", json!({"requests": vec![json!({}); 252]}));
+    let row =
+        json!({"inputs": [{"name": "history", "datatype": "INT8", "shape": [1, 0], "data": []}]});
+
+    for call in [over_grpc, over_http] {
+        let mut unread = call.send().await.unwrap();
+        assert!(unread.chunk().await.unwrap().is_some());
+        assert_eq!(send(server.post("/v1/recommend", "{}")).await.0, 503);
+        assert_eq!(send(server.post("/v2/models/m/infer", &row)).await.0, 503);
+        let (_, many) =
+            send(server.post("/v1/recommend/many", r#"{"requests": [{}, {"top_k": 100}]}"#)).await;
+        assert_eq!(many["results"][0]["code"], "UNAVAILABLE");
+        assert_eq!(many["results"][1]["items"].as_array().unwrap().len(), 100);
+        let refused = server.client().await.recommend(RecommendRequest::default()).await;
+        assert_eq!(refused.unwrap_err().code(), Code::Unavailable);
+
+        while unread.chunk().await.unwrap().is_some() {}
+        assert_eq!(send(server.post("/v1/recommend", "{}")).await.0, 200);
+    }
+}
+
+#[tokio::test]
+async fn answers_that_could_never_fit_are_refused_for_good() {
+    let server = verbose().await;
+    let mut client = server.client().await.max_decoding_message_size(usize::MAX);
+    let results = client.recommend_many(plain(MAX_MANY)).await.unwrap().into_inner().results;
+    let refusals = results.into_iter().filter_map(|outcome| match outcome.kind.unwrap() {
+        Kind::Refusal(refusal) => Some((refusal.code, refusal.error.ends_with("split it"))),
+        Kind::Response(_) => None,
+    });
+    assert_eq!(refusals.collect::<Vec<_>>(), vec![("INVALID_ARGUMENT".to_owned(), true); 4]);
+
+    // These rows fit, but not with their tensors.
+    let rows = json!({"name": "history", "datatype": "INT8", "shape": [250, 0], "data": []});
+    assert_eq!(send(server.post("/v2/models/m/infer", json!({"inputs": [rows]}))).await.0, 413);
 }

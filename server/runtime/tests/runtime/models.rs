@@ -57,6 +57,16 @@ pub fn version(name: &str) -> Version {
     draft(name, "", 1.0).to_version().unwrap()
 }
 
+/// Every answer has 1,000 items, with IDs of 1,000 bytes.
+pub fn with_long_answers() -> Version {
+    let config = lazy(json!([{"name": "seen", "max_len": 4, "fields": [item_field()]}]));
+    let catalog = Listing::from_items((0..1000).map(|item| (format!("{item:01000}"), [0, 0])));
+    let (checkpoint, policy) =
+        (checkpoint("long", config, 1.0), Policy::from_yaml("top_k: 1000\nbeam: 1000"));
+    let draft = recogem_build::build("long", &checkpoint, &catalog.unwrap(), &policy.unwrap());
+    draft.unwrap().to_version().unwrap()
+}
+
 /// Its weights are finite, so only a probe finds that it overflows.
 pub fn overflowing(name: &str) -> Draft {
     draft(name, "", 1e38)

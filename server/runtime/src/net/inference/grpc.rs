@@ -15,11 +15,7 @@ use super::{
     inputs::unsupported,
     tensor::{Data, Tensor},
 };
-use crate::{
-    Error, Runtime,
-    error::require,
-    net::{grpc::Reply, memory::Share},
-};
+use crate::{Error, Runtime, error::require, memory::Share, net::grpc::Reply};
 
 #[tonic::async_trait]
 impl GrpcInferenceService for Runtime {
@@ -56,7 +52,7 @@ impl GrpcInferenceService for Runtime {
         let (share, request) = (Share::of(request.extensions()), request.into_inner());
         let (model_name, id) = (request.model_name.clone(), request.id.clone());
         let call = share.parse(|share| call(request, share)).await;
-        let answer = call.map_err(|error| self.refuse(error))?.run(self).await?;
+        let answer = call.map_err(|error| self.refuse(error))?.run(self, &share).await?;
         let describe = |tensor: &Tensor| InferOutputTensor {
             name: tensor.name.clone(),
             datatype: tensor.data.datatype().into(),

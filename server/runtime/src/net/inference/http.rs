@@ -23,10 +23,8 @@ use crate::{
     error::require,
     json,
     limits::SMALL_BODY,
-    net::{
-        http::{Json, live, ready},
-        memory::Share,
-    },
+    memory::Share,
+    net::http::{Json, live, ready},
 };
 
 const JSON_LENGTH: &str = "inference-header-content-length";
@@ -126,7 +124,7 @@ async fn infer(
 ) -> Result<Response, Error> {
     let read = share.parse(move |share| read(model.version, &headers, &body, share));
     let (call, wishes) = read.await.map_err(|error| runtime.refuse(error))?;
-    Ok(write(model.name, call.run(&runtime).await?, wishes))
+    Ok(write(model.name, call.run(&runtime, &share).await?, wishes))
 }
 
 fn read(

@@ -13,7 +13,7 @@ use crate::{
     Error,
     error::{quoted, require},
     limits::{MAX_FILTER_TEXT, MAX_LIST, MAX_MANY, MAX_TENSORS, MAX_USER},
-    net::memory::{self, NAME, Share, VALUE},
+    memory::{self, NAME, Share, VALUE},
 };
 
 /// Each may come as a parameter, or as a tensor of one value.

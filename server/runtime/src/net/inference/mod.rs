@@ -21,7 +21,7 @@ use self::{
 use crate::{
     Error, Runtime,
     error::{quoted, require},
-    net::memory::Share,
+    memory::{Share, VALUE},
     staged::Staged,
 };
 
@@ -74,7 +74,7 @@ impl Call {
     }
 
     /// All rows run on one version, and one that fails fails the call.
-    async fn run(self, runtime: &Runtime) -> Result<Answer, Error> {
+    async fn run(self, runtime: &Runtime, share: &Share) -> Result<Answer, Error> {
         let Rows { requests, timeout } = self.rows;
         let route = runtime.admit(requests[0].min_epoch).await?;
         runtime.room()?;
@@ -82,33 +82,37 @@ impl Call {
             pinned(route.pick(&requests[0].user), &self.version).map_err(|e| runtime.refuse(e))?;
         let levels = staged.contract().levels.len();
         let rows = stream::iter(requests.into_iter().enumerate()).map(|(row, request)| {
-            let answer = runtime.recommend_on(route.clone(), request);
+            let answer = runtime.recommend_on(route.clone(), request, Some(share));
             async move { answer.await.map_err(|error| error.within(format_args!("row {row}"))) }
         });
         let rows = rows.buffered(runtime.window()).try_collect::<Vec<_>>();
         let rows = tokio::time::timeout(timeout.unwrap_or(Duration::MAX), rows).await;
         let mut rows = rows.map_err(|_| runtime.refuse(Error::Deadline))??;
-        let outputs = self.outputs.into_iter().map(|name| output(name, &rows, levels)).collect();
+        let width = rows.iter().map(|row| row.items.len()).max().unwrap_or(0);
+        let cells = rows.len() * width * (VALUE + levels * size_of::<i128>());
+        share.claim_answer(cells).map_err(|error| runtime.refuse(error))?;
+        let outputs =
+            self.outputs.into_iter().map(|name| output(name, &rows, width, levels)).collect();
         let RecommendResponse { version, digest, epoch, .. } = rows.swap_remove(0);
         Ok(Answer { version, digest, epoch, outputs })
     }
 }
 
 /// Short rows are padded with empty IDs, the lowest finite score and codes of -1.
-fn output(name: String, rows: &[RecommendResponse], levels: usize) -> Tensor {
-    let width = rows.iter().map(|row| row.items.len()).max().unwrap_or(0);
+fn output(name: String, rows: &[RecommendResponse], width: usize, levels: usize) -> Tensor {
     let padding = Item { score: f32::MIN, ..Item::default() };
     let items =
         rows.iter().flat_map(|row| row.items.iter().chain(iter::repeat(&padding)).take(width));
-    let codes = |item: &Item| {
-        (0..levels)
-            .map(|level| item.sid.get(level).map_or(-1, |&code| code.into()))
-            .collect::<Vec<_>>()
-    };
+    let code = |item: &Item, level| item.sid.get(level).map_or(-1, |&code: &u32| code.into());
     let (rank, data) = match &*name {
         "id" => (2, Data::Texts(items.map(|item| item.id().into()).collect())),
         "score" => (2, Data::Floats(items.map(|item| item.score).collect())),
-        "sid" => (3, Data::Integers(items.flat_map(codes).collect())),
+        "sid" => (
+            3,
+            Data::Integers(
+                items.flat_map(|item| (0..levels).map(move |at| code(item, at))).collect(),
+            ),
+        ),
         "count" => (1, Data::Integers(rows.iter().map(|row| row.items.len() as i128).collect())),
         "profile" => (1, Data::Texts(rows.iter().map(|row| row.profile.clone()).collect())),
         _ => (1, Data::Integers(rows.iter().map(|row| row.unknown_items.into()).collect())),

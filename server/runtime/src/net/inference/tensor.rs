@@ -11,7 +11,7 @@ use crate::{
     Error,
     error::{quoted, require},
     limits::{MAX_BODY, MAX_EVENTS},
-    net::memory::{Share, VALUE},
+    memory::{Share, VALUE},
 };
 
 pub(super) struct Tensor {
