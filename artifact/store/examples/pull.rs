@@ -9,5 +9,6 @@ async fn main() -> Result<(), Box<dyn std::error::Error>> {
     };
     let store = Store::open(url)?;
     let digest = store.resolve(&Reference::version(version)).await?.digest;
-    Ok(store.pull(digest, folder.as_ref()).await?)
+    store.pull(digest, folder.as_ref()).await?;
+    Ok(())
 }

@@ -2,18 +2,22 @@
 
 use std::{fs, path::Path, time::SystemTime};
 
-use recogem_contract::Digest;
-use recogem_version::{self as version, Content, layout};
+use recogem_version::{self as version, Blob, Content, layout};
 use sha2::{Digest as _, Sha256};
 
 pub(crate) fn written(path: &Path) -> Option<SystemTime> {
     path.metadata().and_then(|about| about.modified()).ok()
 }
 
-pub(crate) fn is_intact(path: &Path, digest: Digest) -> Result<bool, version::Error> {
+/// Reads in pieces, since a mapping would count towards this process's memory.
+pub(crate) fn hash(content: &Content) -> Result<Sha256, version::Error> {
     let add = |hash: Sha256, piece: Content| piece.read().map(|bytes| hash.chain_update(bytes));
-    let hash = Content::open(path)?.pieces(1 << 20).try_fold(Sha256::new(), add)?;
-    Ok(hash.finalize()[..] == digest.0)
+    content.pieces(1 << 20).try_fold(Sha256::new(), add)
+}
+
+pub(crate) fn is_intact(path: &Path, blob: Blob) -> Result<bool, version::Error> {
+    let content = Content::open(path)?;
+    Ok(content.size() == blob.size && hash(&content)?.finalize()[..] == blob.digest.0)
 }
 
 /// Deletes what killed publishers left in a folder store before `limit`. object_store writes

@@ -113,8 +113,13 @@ type Result<T, E = Error> = std::result::Result<T, E>;
 async fn blocking<T: Send + 'static>(
     work: impl FnOnce() -> Result<T, recogem_version::Error> + Send + 'static,
 ) -> Result<T> {
-    match tokio::task::spawn_blocking(work).await {
-        Ok(result) => Ok(result?),
+    Ok(joined(tokio::task::spawn_blocking(work).await).await?)
+}
+
+/// What a task returned.
+async fn joined<T>(ended: Result<T, tokio::task::JoinError>) -> T {
+    match ended {
+        Ok(value) => value,
         Err(e) if e.is_panic() => std::panic::resume_unwind(e.into_panic()),
         // The runtime is shutting down, and is about to drop this task too.
         Err(_) => std::future::pending().await,

@@ -96,7 +96,7 @@ impl Store {
                 && stored
                 && draft.blobs.contains_key(&blob.digest)
             {
-                stored = blocking(move || is_intact(&file, blob.digest)).await?;
+                stored = blocking(move || is_intact(&file, blob)).await?;
             }
             match draft.blobs.get(&blob.digest) {
                 Some(content) if self.repair || !stored => Ok(Some((blob, what, content.clone()))),

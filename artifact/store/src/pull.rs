@@ -1,15 +1,15 @@
 //! A version's way from the store into a local folder, and from there into memory.
 
-use std::{path::Path, sync::Arc};
+use std::{collections::BTreeSet, path::Path, sync::Arc};
 
 use futures::{StreamExt, TryStreamExt, stream};
 use recogem_contract::Digest;
-use recogem_version::{Blob, Error::Corrupt, Verified, Version, layout};
+use recogem_version::{Blob, Error::Corrupt, Version, layout};
 
 use crate::{
     BLOBS_AT_ONCE, Meter, Result, Store, blocking,
     disk::{is_intact, written},
-    volume::{Check, Volume},
+    volume::Volume,
 };
 
 impl Store {
@@ -25,14 +25,14 @@ impl Store {
         cache: &Path,
         live: Option<&Version>,
     ) -> Result<Version> {
-        let verified = match self.folder {
+        let hashed = match self.folder {
             // This checks its signature.
-            Some(_) => self.manifest(digest).await.map(|_| Vec::new())?,
-            None => self.pull_with(digest, cache, Verified::map).await?,
+            Some(_) => self.manifest(digest).await.map(|_| BTreeSet::new())?,
+            None => self.pull(digest, cache).await?,
         };
         let (folder, live) = (self.folder().unwrap_or(cache).to_owned(), live.cloned());
         let mut version =
-            blocking(move || Version::open_with(&folder, digest, live.as_ref(), verified)).await?;
+            blocking(move || Version::open_with(&folder, digest, live.as_ref(), &hashed)).await?;
         if self.checks_signatures() {
             let trusted = self.trusted_engines(version.manifest.contract.digest).await?;
             version.engines.retain(|engine| trusted.contains_key(&Digest::of(engine)));
@@ -42,19 +42,9 @@ impl Store {
 
     /// Brings a version and its compiled engines into `folder`, with the manifest last. What is
     /// there already is verified and kept, and a download that was cut short is resumed.
-    pub async fn pull(&self, digest: Digest, folder: &Path) -> Result<()> {
-        // It reads in pieces, since a mapping would count towards this process's memory.
-        let check: Check<()> = |path, blob| Ok(is_intact(path, blob.digest)?.then_some(()));
-        self.pull_with(digest, folder, check).await.map(drop)
-    }
-
-    /// Returns what `check` gave for each blob that had to be hashed.
-    async fn pull_with<T: Send + 'static>(
-        &self,
-        digest: Digest,
-        folder: &Path,
-        check: Check<T>,
-    ) -> Result<Vec<T>> {
+    ///
+    /// Returns the blobs that it hashed, which is all but those that are as the last pull left them.
+    pub async fn pull(&self, digest: Digest, folder: &Path) -> Result<BTreeSet<Blob>> {
         let (manifest, bytes) = self.manifest(digest).await?;
         let volume = &Volume::lock(folder).await?;
         let begin = move |volume: &Volume| {
@@ -67,9 +57,9 @@ impl Store {
         let meter = &self.meter(manifest.size());
         let mut pulls = Vec::new();
         for (blob, what) in manifest.blobs() {
-            pulls.push(self.pull_blob(blob, what, volume, check, meter));
+            pulls.push(self.pull_blob(blob, what, volume, meter));
         }
-        let checked: Vec<_> =
+        let hashed: Vec<_> =
             stream::iter(pulls).buffer_unordered(BLOBS_AT_ONCE).try_collect().await?;
         let paths: Vec<_> = manifest.digests().map(|digest| volume.blob(digest)).collect();
         let stamps = paths.into_iter().filter_map(|path| written(&path).map(|time| (path, time)));
@@ -77,56 +67,55 @@ impl Store {
         *self.verified.lock() = stamps;
         self.pull_engines(manifest.contract.digest, volume).await?;
         volume.run(move |volume| volume.place(digest, &layout::manifest(digest))).await?;
-        Ok(checked.into_iter().flatten().collect())
+        Ok(hashed.into_iter().flatten().collect())
     }
 
-    /// `None` if the blob is as the last pull left it, and so was not hashed.
-    async fn pull_blob<T: Send + 'static>(
+    /// Returns the blob if it had to be hashed.
+    async fn pull_blob(
         &self,
         blob: Blob,
         what: String,
         volume: &Arc<Volume>,
-        check: Check<T>,
         meter: &Meter<'_>,
-    ) -> Result<Option<T>> {
+    ) -> Result<Option<Blob>> {
         let path = volume.blob(blob.digest);
         let known = self.verified.lock().get(&path).copied();
         let find = move |_: &Volume| match written(&path) {
             None => Ok(None),
             time if time == known => Ok(Some(None)),
-            Some(_) => Ok(check(&path, blob)?.map(Some)),
+            Some(_) => Ok(is_intact(&path, blob)?.then_some(Some(blob))),
         };
         match volume.run(find).await? {
-            Some(intact) => {
+            Some(hashed) => {
                 meter.add(blob.size);
-                Ok(intact)
+                Ok(hashed)
             }
-            None => self.download(blob, what, volume, check, meter).await.map(Some),
+            None => self.download(blob, what, volume, meter).await.map(|()| Some(blob)),
         }
     }
 
-    async fn download<T: Send + 'static>(
+    async fn download(
         &self,
         blob: Blob,
         what: String,
         volume: &Arc<Volume>,
-        check: Check<T>,
         meter: &Meter<'_>,
-    ) -> Result<T> {
+    ) -> Result<()> {
         self.check_size(blob, &what).await?;
         loop {
-            let resumed = volume.run(move |volume| volume.append(blob.digest, &[])).await?;
+            let mut download = volume.run(move |volume| volume.resume(blob.digest)).await?;
+            let resumed = download.size;
             meter.add(resumed);
             let mut pieces = self.pieces(blob, resumed);
-            while let Some(piece) = pieces.try_next().await? {
-                meter.add(piece.len() as u64);
-                volume.run(move |volume| volume.append(blob.digest, &piece)).await?;
+            while let Some(chunks) = pieces.try_next().await? {
+                meter.add(chunks.iter().map(|chunk| chunk.len() as u64).sum());
+                download = volume.run(move |_| download.append(&chunks)).await?;
             }
-            match volume.run(move |volume| volume.finish(blob, check)).await? {
-                Some(intact) => return Ok(intact),
+            match volume.run(move |volume| volume.finish(download, blob)).await? {
+                true => return Ok(()),
                 // The damage may be in the part that was on this disk.
-                None if resumed > 0 => continue,
-                None => return Err(Corrupt { what, digest: blob.digest }.into()),
+                false if resumed > 0 => continue,
+                false => return Err(Corrupt { what, digest: blob.digest }.into()),
             }
         }
     }

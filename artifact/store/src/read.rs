@@ -5,15 +5,16 @@ use std::collections::{BTreeMap, BTreeSet};
 use bytes::Bytes;
 use futures::{StreamExt, TryStreamExt, stream};
 use memmap2::MmapMut;
-use object_store::ObjectStoreExt;
+use object_store::{GetOptions, GetResultPayload};
 use recogem_contract::Digest;
 use recogem_version::{
     Blob, Documents,
     Error::{Corrupt, Invalid},
     Manifest, Outline, Part, gate, layout,
 };
+use tokio_util::task::AbortOnDropHandle;
 
-use crate::{PIECE, PIECES_AT_ONCE, Reference, Result, Store, blocking};
+use crate::{PIECE, PIECES_AT_ONCE, Reference, Result, Store, blocking, joined};
 
 impl Store {
     /// A version's manifest, parsed and as it is stored.
@@ -50,9 +51,11 @@ impl Store {
         let memory = MmapMut::map_anon(blob.size as usize);
         let mut memory = memory.map_err(|e| self.unavailable(format!("reading {what}: {e}")))?;
         let (mut pieces, mut at) = (self.pieces(blob, 0), 0);
-        while let Some(piece) = pieces.try_next().await? {
-            memory[at..][..piece.len()].copy_from_slice(&piece);
-            at += piece.len();
+        while let Some(chunks) = pieces.try_next().await? {
+            for chunk in chunks {
+                memory[at..][..chunk.len()].copy_from_slice(&chunk);
+                at += chunk.len();
+            }
         }
         let (bytes, what) = (Bytes::from_owner(memory), what.to_owned());
         blocking(move || blob.verify(&what, &bytes).map(|()| bytes)).await
@@ -90,11 +93,25 @@ impl Store {
         }
     }
 
-    /// A blob's bytes from `start` on, in order, through parallel ranged requests.
-    pub(crate) fn pieces(&self, blob: Blob, start: u64) -> stream::BoxStream<'_, Result<Bytes>> {
+    /// A blob's bytes from `start` on, in order, through parallel ranged requests. A piece comes in
+    /// the chunks that it arrived in, and those after it go on arriving while it is used.
+    pub(crate) fn pieces(
+        &self,
+        blob: Blob,
+        start: u64,
+    ) -> stream::BoxStream<'_, Result<Vec<Bytes>>> {
         let fetch = move |at: u64| async move {
             let (path, range) = (layout::blob(blob.digest).into(), at..blob.size.min(at + PIECE));
-            self.objects.get_range(&path, range).await.map_err(|e| self.failed(e))
+            let objects = self.objects.clone();
+            let fetching = AbortOnDropHandle::new(tokio::spawn(async move {
+                let got =
+                    objects.get_opts(&path, GetOptions::new().with_range(Some(range))).await?;
+                match got.payload {
+                    GetResultPayload::Stream(chunks) => chunks.try_collect().await,
+                    GetResultPayload::File(..) => Ok(vec![got.bytes().await?]),
+                }
+            }));
+            joined(fetching.await).await.map_err(|e| self.failed(e))
         };
         let starts = (start..blob.size).step_by(PIECE as usize);
         stream::iter(starts).map(fetch).buffered(PIECES_AT_ONCE).boxed()

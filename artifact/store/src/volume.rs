@@ -12,10 +12,12 @@ use std::{
     sync::Arc,
 };
 
+use bytes::Bytes;
 use recogem_contract::Digest;
-use recogem_version::{Blob, Error, Manifest, layout};
+use recogem_version::{Blob, Content, Error, Manifest, layout};
+use sha2::{Digest as _, Sha256};
 
-use crate::blocking;
+use crate::{blocking, disk::hash};
 
 /// Deletes from a folder of pulled versions whatever the versions in `keep` do not need, be they
 /// whole or half pulled. It is not for a store, where builds may be under way.
@@ -23,8 +25,24 @@ pub async fn prune(folder: &Path, keep: Vec<Digest>) -> crate::Result<()> {
     Volume::lock(folder).await?.run(move |volume| volume.prune(&keep)).await
 }
 
-/// Hashes a file, and gives `None` unless it is the blob.
-pub(crate) type Check<T> = fn(&Path, Blob) -> Result<Option<T>, Error>;
+/// A blob's partial file, and the hash and size of what it holds.
+pub(crate) struct Download {
+    path: PathBuf,
+    file: File,
+    hash: Sha256,
+    pub size: u64,
+}
+
+impl Download {
+    pub fn append(mut self, chunks: &[Bytes]) -> Result<Self, Error> {
+        for chunk in chunks {
+            self.hash.update(chunk);
+            self.size += chunk.len() as u64;
+            self.file.write_all(chunk).map_err(Error::at(&self.path))?;
+        }
+        Ok(self)
+    }
+}
 
 /// While it exists, no one else pulls into the folder or prunes it.
 pub(crate) struct Volume {
@@ -72,14 +90,13 @@ impl Volume {
         fs::write(self.partial(digest), bytes).map_err(Error::at(self.partial(digest)))
     }
 
-    /// Adds to a partial file, which may be new, and returns its size.
-    pub fn append(&self, digest: Digest, piece: &[u8]) -> Result<u64, Error> {
-        let append = || {
-            let mut file = File::options().create(true).append(true).open(self.partial(digest))?;
-            file.write_all(piece)?;
-            Ok(file.metadata()?.len())
-        };
-        append().map_err(Error::at(self.partial(digest)))
+    /// Opens a partial file, which may be new.
+    pub fn resume(&self, digest: Digest) -> Result<Download, Error> {
+        let path = self.partial(digest);
+        let file =
+            File::options().create(true).append(true).open(&path).map_err(Error::at(&path))?;
+        let held = Content::open(&path)?;
+        Ok(Download { path, file, hash: hash(&held)?, size: held.size() })
     }
 
     /// Moves a partial file to `path`.
@@ -90,12 +107,11 @@ impl Volume {
     }
 
     /// Places a partial blob if it is intact, and deletes it if not.
-    pub fn finish<T>(&self, blob: Blob, check: Check<T>) -> Result<Option<T>, Error> {
-        let partial = self.partial(blob.digest);
-        let intact = check(&partial, blob)?;
+    pub fn finish(&self, download: Download, blob: Blob) -> Result<bool, Error> {
+        let intact = download.size == blob.size && download.hash.finalize()[..] == blob.digest.0;
         match intact {
-            Some(_) => self.place(blob.digest, &layout::blob(blob.digest))?,
-            None => fs::remove_file(&partial).map_err(Error::at(partial))?,
+            true => self.place(blob.digest, &layout::blob(blob.digest))?,
+            false => fs::remove_file(&download.path).map_err(Error::at(download.path))?,
         }
         Ok(intact)
     }

@@ -11,20 +11,6 @@ use recogem_contract::Digest;
 
 use crate::{Blob, Documents, Error, Manifest, layout};
 
-/// A mapped file that has been found to be a blob.
-pub struct Verified {
-    pub(crate) blob: Blob,
-    pub(crate) bytes: Bytes,
-}
-
-impl Verified {
-    /// `None` if the file, which no one may write again, holds anything else.
-    pub fn map(path: &Path, blob: Blob) -> Result<Option<Self>, Error> {
-        let bytes = map(path)?;
-        Ok((Blob::of(&bytes) == blob).then_some(Self { blob, bytes }))
-    }
-}
-
 /// Maps a file. The mapping outlives the file's name, so pruning never disturbs a live version.
 #[expect(unsafe_code)]
 fn map(path: &Path) -> Result<Bytes, Error> {

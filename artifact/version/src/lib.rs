@@ -21,7 +21,6 @@ use std::{fmt, io, path::PathBuf};
 pub use changes::Change;
 pub use content::Content;
 pub use draft::{Draft, Engine};
-pub use folder::Verified;
 pub use gate::{Documents, Outline, check_finite, gate};
 pub use manifest::{Blob, CatalogEntry, FORMAT, MAX_DOCUMENT, Manifest, TensorEntry, check_name};
 pub use prompt::{Prompt, Template, Tokenizer};

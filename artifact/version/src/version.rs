@@ -1,15 +1,17 @@
 //! A version that has passed the whole gate.
 
-use std::{collections::BTreeMap, path::Path, sync::Arc};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    path::Path,
+    sync::Arc,
+};
 
 use bytes::Bytes;
 use rayon::prelude::*;
 use recogem_catalog::Catalog;
 use recogem_contract::{Digest, Plan, Policy, Tensor, Weights};
 
-use crate::{
-    Blob, Error, Manifest, Outline, Part, Prompt, Tokenizer, Verified, check_finite, folder, gate,
-};
+use crate::{Blob, Error, Manifest, Outline, Part, Prompt, Tokenizer, check_finite, folder, gate};
 
 #[derive(Clone)]
 pub struct Version {
@@ -30,29 +32,29 @@ pub struct Version {
 impl Version {
     /// Maps a version from a folder store or a pod's volume, verifies each blob, and gates it.
     pub fn open(folder: &Path, digest: Digest) -> Result<Self, Error> {
-        Self::open_with(folder, digest, None, Vec::new())
+        Self::open_with(folder, digest, None, &BTreeSet::new())
     }
 
     /// Opens another version, without reading again what it shares with this one.
     pub fn open_next(&self, folder: &Path, digest: Digest) -> Result<Self, Error> {
-        Self::open_with(folder, digest, Some(self), Vec::new())
+        Self::open_with(folder, digest, Some(self), &BTreeSet::new())
     }
 
-    /// Opens a version, of which `live` and `verified` may have some blobs mapped already.
+    /// Like [`Version::open_next`], and trusts the files of `hashed`, which the caller has just
+    /// verified.
     pub fn open_with(
         folder: &Path,
         digest: Digest,
         live: Option<&Self>,
-        verified: Vec<Verified>,
+        hashed: &BTreeSet<Blob>,
     ) -> Result<Self, Error> {
         let outline = gate(digest, &folder::documents(folder, digest)?)?;
-        let verified: BTreeMap<_, _> = verified.into_iter().map(|v| (v.blob, v.bytes)).collect();
         let mut version = Self::assemble(outline, live, |blob, what| {
-            if let Some(bytes) = verified.get(&blob) {
-                return Ok(bytes.clone());
-            }
             let bytes = folder::blob(folder, blob)?;
-            blob.verify(what, &bytes).map(|()| bytes)
+            if !hashed.contains(&blob) {
+                blob.verify(what, &bytes)?;
+            }
+            Ok(bytes)
         })?;
         version.engines = folder::engines(folder, version.manifest.contract.digest)?;
         Ok(version)

@@ -85,8 +85,11 @@ class Waits:
             yield "`build` into a bucket", size, run(*build, *bucket), hashing + sending
             copy.unlink()
             fetching = curl("output", {"floor": copy}, self.folder).seconds
+            # Each of these gets the memory that the last has freed, which is faster than fresh.
+            copy.unlink()
             cost = run(self.puller, "s3://waits/store", "first", self.folder / "pulled")
             yield "Pull", size, cost, hashing + fetching
+            shutil.rmtree(self.folder / "pulled")
             yield "Cold start from a bucket", size, self._cold_start(*bucket), loading + fetching
 
     def catalog(self) -> Iterator[Row]:

@@ -156,7 +156,7 @@ async fn pull(pod: &Pod, digest: &str) -> Result<(), String> {
         return Ok(());
     }
     let pull = pod.config.store.pull(digest, &pod.config.volume);
-    pull.await.or_else(|error| if whole { Ok(()) } else { Err(error.to_string()) })
+    pull.await.map(drop).or_else(|error| if whole { Ok(()) } else { Err(error.to_string()) })
 }
 
 async fn shadow(pod: &Pod, client: &mut Client, request: ShadowRequest) -> Result<(), Status> {

@@ -1,6 +1,8 @@
 use std::{
+    collections::BTreeSet,
     fs,
     future::ready,
+    os::unix::fs::FileExt,
     path::Path,
     sync::{
         Arc, Mutex,
@@ -10,7 +12,7 @@ use std::{
 };
 
 use recogem_store::{Reference, Store, prune};
-use recogem_version::{Blob, Content, Manifest, Verified, Version, layout};
+use recogem_version::{Blob, Content, Manifest, Version, layout};
 use tempfile::TempDir;
 
 use crate::{common::*, faulty};
@@ -43,17 +45,22 @@ async fn a_download_resumes_where_it_was_cut() {
 }
 
 #[tokio::test]
-async fn a_blob_that_comes_verified_is_not_read_again() {
-    let ((folder, store), draft) = (folder_store(), draft("v1", 1));
+async fn a_pull_vouches_only_for_the_blobs_that_it_hashed() {
+    let (store, pod, draft) = (memory_store().1, TempDir::new().unwrap(), draft("v1", 1));
     let digest = store.publish(&draft, None).await.unwrap().version.digest;
-    let Manifest { weights, graph, .. } = &draft.outline.manifest;
-    let (name, tensor) = weights.first_key_value().unwrap();
-    let path = folder.path().join(layout::blob(tensor.blob.digest));
-    assert!(Verified::map(&path, *graph).unwrap().is_none());
-    let verified = Verified::map(&path, tensor.blob).unwrap().unwrap();
-    fs::remove_file(path).unwrap();
-    let version = Version::open_with(folder.path(), digest, None, vec![verified]).unwrap();
-    assert_eq!(Blob::of(&version.weights[name].bytes), tensor.blob);
+    let manifest = &draft.outline.manifest;
+    let all: BTreeSet<_> = manifest.blobs().into_iter().map(|(blob, _)| blob).collect();
+    assert_eq!(store.pull(digest, pod.path()).await.unwrap(), all);
+
+    // Damage that leaves the file's time alone, met as a blob that a new version shares.
+    let tensor = manifest.weights.first_key_value().unwrap().1.blob;
+    let file =
+        fs::File::options().write(true).open(pod.path().join(layout::blob(tensor.digest))).unwrap();
+    let time = file.metadata().and_then(|about| about.modified()).unwrap();
+    file.write_all_at(b"rot", 0).and_then(|()| file.set_modified(time)).unwrap();
+    fs::remove_file(pod.path().join(layout::manifest(digest))).unwrap();
+    refused(store.load(digest, pod.path()).await, "corrupt");
+    store.load(digest, pod.path()).await.unwrap();
 }
 
 #[test]
