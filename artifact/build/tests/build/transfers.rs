@@ -12,7 +12,7 @@ use std::{
 };
 
 use recogem_store::{Reference, Store, prune};
-use recogem_version::{Blob, Content, Manifest, Version, layout};
+use recogem_version::{Content, layout};
 use tempfile::TempDir;
 
 use crate::{common::*, faulty};
@@ -49,7 +49,7 @@ async fn a_pull_vouches_only_for_the_blobs_that_it_hashed() {
     let (store, pod, draft) = (memory_store().1, TempDir::new().unwrap(), draft("v1", 1));
     let digest = store.publish(&draft, None).await.unwrap().version.digest;
     let manifest = &draft.outline.manifest;
-    let all: BTreeSet<_> = manifest.blobs().into_iter().map(|(blob, _)| blob).collect();
+    let all: BTreeSet<_> = manifest.blobs().into_keys().collect();
     assert_eq!(store.pull(digest, pod.path()).await.unwrap(), all);
 
     // Damage that leaves the file's time alone, met as a blob that a new version shares.

@@ -85,7 +85,7 @@ mod tests {
     fn answer(ids: &[&str], shift: f32) -> Vec<Item> {
         let item = |&(id, sid): &(&str, [u32; 2])| Item {
             id: Some(id.into()),
-            sid: sid.into(),
+            sid: sid[..].into(),
             score: shift - sid[1] as f32,
         };
         ITEMS.iter().filter(|(id, _)| ids.contains(id)).map(item).collect()
