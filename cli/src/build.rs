@@ -14,7 +14,7 @@ use recogem_contract::Policy;
 use recogem_engine_cuda::Target;
 use recogem_store::Published;
 
-use crate::progress::Progress;
+use crate::{plural::counted, progress::Progress};
 
 #[derive(clap::Args)]
 #[command(group(ArgGroup::new("base").args(["from", "from_channel"])))]
@@ -121,7 +121,7 @@ fn report(args: &Args, built: &Built, published: &Published) -> io::Result<()> {
     let (mut out, manifest) = (io::stdout().lock(), &built.draft.outline.manifest);
     writeln!(out, "version   {}", published.version.name)?;
     writeln!(out, "digest    {}", published.version.digest)?;
-    writeln!(out, "catalog   {} items", manifest.catalog.items)?;
+    writeln!(out, "catalog   {}", counted(manifest.catalog.items, "item"))?;
     crate::inspect::columns(&mut out, 10, &manifest.catalog)?;
     if let Some((text, tokens)) = &built.example {
         writeln!(out, "prompt    {text:?}")?;

@@ -12,7 +12,7 @@ use recogem_measure::eval::{self, By, Figures, Quality, Report, Settings, Subjec
 use recogem_store::Reference;
 use serde_json::{Value, json};
 
-use crate::{device, source};
+use crate::{device, plural::counted, source};
 
 #[derive(clap::Args)]
 #[command(group = clap::ArgGroup::new("cases").required(true))]
@@ -116,7 +116,7 @@ pub async fn run(args: Args) -> Result<()> {
         let all = json!({"cases": count, "skipped": skipped, "by": by, "beam": args.beam, "results": results, "agreement": report.agreement});
         return Ok(writeln!(out, "{all:#}")?);
     }
-    writeln!(out, "{count} cases, by {}", if by == By::Sid { "SID" } else { "item" })?;
+    writeln!(out, "{}, by {}", counted(count, "case"), if by == By::Sid { "SID" } else { "item" })?;
     if skipped > 0 {
         writeln!(out, "{skipped} users with fewer than two items are left out")?;
     }

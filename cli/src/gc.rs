@@ -9,6 +9,8 @@ use anyhow::{Context, Result};
 use indicatif::HumanBytes;
 use recogem_store::{Keep, Reference, Store};
 
+use crate::plural::counted;
+
 #[derive(clap::Args)]
 pub struct Args {
     /// A folder, or an s3://, gs://, az:// or file:// URL.
@@ -62,7 +64,10 @@ pub async fn run(args: Args) -> Result<()> {
     let (size, kept) = (HumanBytes(garbage.bytes), garbage.kept);
     writeln!(
         out,
-        "{verb} {versions} versions and {objects} objects ({size}); {kept} versions stay"
+        "{verb} {} and {} ({size}), keeping {}",
+        counted(versions, "version"),
+        counted(objects, "object"),
+        counted(kept, "version")
     )?;
     if !args.yes && versions + objects > 0 {
         writeln!(out, "pass --yes to delete them")?;

@@ -10,6 +10,8 @@ use recogem_store::Reference;
 use recogem_version::{CatalogEntry, Outline};
 use serde_json::{Map, json};
 
+use crate::plural::counted;
+
 #[derive(clap::Args)]
 pub struct Args {
     #[command(flatten)]
@@ -61,7 +63,12 @@ fn summary(out: &mut impl Write, outline: &Outline, engines: &[String]) -> io::R
     writeln!(out, "contract   {}", manifest.contract.digest)?;
     writeln!(out, "size       {}", HumanBytes(manifest.size()))?;
     writeln!(out, "weights    {parameters} parameters in {} tensors", tensors.len())?;
-    writeln!(out, "catalog    {} items, {} available", catalog.items, catalog.available)?;
+    writeln!(
+        out,
+        "catalog    {}, {} available",
+        counted(catalog.items, "item"),
+        catalog.available
+    )?;
     columns(out, 11, catalog)?;
     writeln!(out, "codes      {}", codes.join(" x "))?;
     if let Some(label) = manifest.sid_space.as_ref().or(catalog.sid_space.as_ref()) {

@@ -10,6 +10,8 @@ use anyhow::{Context, Result, ensure};
 use recogem_measure::load::{self, Arrivals, Endpoint, Latency, Load, Report};
 use recogem_version::Version;
 
+use crate::plural::counted;
+
 /// How many different requests are drawn from a version.
 const RANDOM_REQUESTS: usize = 2048;
 
@@ -85,7 +87,11 @@ pub async fn run(args: &Args, version: Option<&Version>, json: bool) -> Result<(
         false => table(&mut io::stdout(), &report)?,
     }
     let first = report.first_failure.unwrap_or_default();
-    ensure!(report.failed == 0, "{} requests failed, the first with: {first}", report.failed);
+    ensure!(
+        report.failed == 0,
+        "{} failed, the first with: {first}",
+        counted(report.failed, "request")
+    );
     Ok(())
 }
 

@@ -15,6 +15,7 @@ mod gc;
 mod inspect;
 mod load;
 mod operator;
+mod plural;
 mod progress;
 mod promote;
 mod recommend;

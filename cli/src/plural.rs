@@ -1,0 +1,8 @@
+//! Counts in messages.
+
+use std::fmt::Display;
+
+/// Such as "1 item" or "2 items".
+pub fn counted<N: Display + PartialEq + From<u8>>(count: N, noun: &str) -> String {
+    format!("{count} {noun}{}", if count == N::from(1) { "" } else { "s" })
+}
