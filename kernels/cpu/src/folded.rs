@@ -68,9 +68,9 @@ impl Projections<'_> {
             while at < inner {
                 // The query's columns that lie in one head and one panel.
                 let (head, len) = (at / dim, (dim - at % dim).min(panel - at % panel));
-                let weights = self.query.panel(at / panel * panel);
+                let weights = self.query.piece(at / panel * panel, &rows);
                 let a =
-                    Matrix::new(weights, panel).block(rows.clone(), at % panel..at % panel + len);
+                    Matrix::new(&weights, panel).block(0..rows.len(), at % panel..at % panel + len);
                 let first = shared(head, keys.rows()) + at % dim;
                 let onto = if at % dim == 0 { Onto::Zero } else { Onto::Out };
                 let out = out.block(0..rows.len(), head * tokens..(head + 1) * tokens);
@@ -81,14 +81,14 @@ impl Projections<'_> {
         let all = MatrixMut::strided(&mut folded.values, wide, outputs, transposed_stride(outputs));
         share(all, Axis::Cols, panel, outputs * inner * tokens, |cols, mut out| {
             for first in cols.clone().step_by(panel) {
-                let (weights, len) = (self.output.panel(first), panel.min(cols.end - first));
+                let len = panel.min(cols.end - first);
                 for head in 0..heads {
                     let start = shared(head, values.cols());
-                    let b = Matrix::new(weights, panel).block(head * dim..(head + 1) * dim, 0..len);
+                    let weights = self.output.piece(first, &(head * dim..(head + 1) * dim));
+                    let b = Matrix::strided(&weights, dim, len, panel);
                     let own = first - cols.start..first - cols.start + len;
                     let out = out.block(head * tokens..(head + 1) * tokens, own);
-                    let next =
-                        Next::Floats(weights.get((head + 1) * dim * panel..).unwrap_or_default());
+                    let next = Next::Floats(self.output.stored(first, &((head + 1) * dim..inner)));
                     gemm(values.block(0..tokens, start..start + dim), b, Onto::Zero, out, next);
                 }
             }

@@ -8,7 +8,7 @@
 
 use pulp::Simd;
 
-use crate::{Matrix, MatrixMut, buffer::LINE, simd::with_simd};
+use crate::{Matrix, MatrixMut, buffer::LINE, halves::split, simd::with_simd};
 
 pub(crate) const TILE_ROWS: usize = 6;
 
@@ -41,8 +41,17 @@ pub(crate) const fn vectors<S: Simd>() -> usize {
 }
 
 /// `out = onto + a · b`, on this thread. Meanwhile it draws `next` into the cache.
-pub(crate) fn gemm(a: Matrix, b: Matrix, onto: Onto, mut out: MatrixMut, next: Next) {
-    let (rows, depth, cols) = (a.rows(), a.cols(), b.cols());
+pub(crate) fn gemm(a: Matrix, b: Matrix, onto: Onto, out: MatrixMut, next: Next) {
+    multiply::<false>(a, b, onto, out, next);
+}
+
+/// The same for a `b` of [`tile_cols`] columns that is stored as [halves](crate::halves).
+pub(crate) fn gemm_narrow(a: Matrix, b: &[f32], onto: Onto, out: MatrixMut, next: Next) {
+    multiply::<true>(a, Matrix::new(b, tile_cols() / 2), onto, out, next);
+}
+
+fn multiply<const NARROW: bool>(a: Matrix, b: Matrix, onto: Onto, mut out: MatrixMut, next: Next) {
+    let (rows, depth, cols) = (a.rows(), a.cols(), b.cols() << u8::from(NARROW));
     assert!(b.rows() == depth && out.rows() == rows && out.cols() == cols);
     let out = out.raw();
     let onto = match onto {
@@ -53,13 +62,14 @@ pub(crate) fn gemm(a: Matrix, b: Matrix, onto: Onto, mut out: MatrixMut, next: N
             Some(onto.raw())
         }
     };
-    let product = Product { a: a.raw(), b: b.raw(), onto, out, rows, depth, cols, next };
+    let product = Product::<NARROW> { a: a.raw(), b: b.raw(), onto, out, rows, depth, cols, next };
     with_simd!(|simd| product.run(simd));
 }
 
 /// Each operand is its first float and its stride. Invariant: `a` is `[rows, depth]`, `b` is
-/// `[depth, cols]`, `onto` and `out` are `[rows, cols]`, and all are borrowed while this lives.
-struct Product<'a> {
+/// `[depth, cols]`, `onto` and `out` are `[rows, cols]`, and all are borrowed while this lives. If
+/// `NARROW`, `cols` is that of the widest tile, and a row of `b` takes half as many floats.
+struct Product<'a, const NARROW: bool> {
     a: (*const f32, usize),
     b: (*const f32, usize),
     onto: Option<(*const f32, usize)>,
@@ -70,9 +80,16 @@ struct Product<'a> {
     next: Next<'a>,
 }
 
-impl Product<'_> {
+impl<const NARROW: bool> Product<'_, NARROW> {
     #[inline(always)]
     fn run<S: Simd>(&self, simd: S) {
+        if NARROW {
+            match vectors::<S>() {
+                4 => self.strip::<S, 4, false>(simd, 0),
+                _ => self.strip::<S, 2, false>(simd, 0),
+            };
+            return;
+        }
         let mut col = 0;
         while col < self.cols {
             col += match ((self.cols - col) / S::F32_LANES).min(vectors::<S>()) {
@@ -156,7 +173,9 @@ impl Product<'_> {
             for k in 0..self.depth {
                 let mut loaded = [simd.splat_f32s(0.0); V];
                 for v in 0..V {
-                    loaded[v] = load::<S, PARTIAL>(simd, b.wrapping_add(v * width), width);
+                    let from = b.wrapping_add((v >> u8::from(NARROW)) * width);
+                    let stored = load::<S, PARTIAL>(simd, from, width);
+                    loaded[v] = if NARROW { split(simd, stored)[v % 2] } else { stored };
                 }
                 prefetch(ahead);
                 for r in 0..R {

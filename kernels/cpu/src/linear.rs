@@ -1,91 +1,27 @@
-//! `x · Wᵀ + bias + residual`, with W laid out once in the order that the product reads it.
+//! `x · Wᵀ + bias + residual`.
 
 use std::ops::Range;
 
-use rayon::prelude::*;
-
 use crate::{
-    Matrix, MatrixMut,
-    buffer::Aligned,
-    gemm::{Next, Onto, TILE_ROWS, gemm, tile_cols},
+    Matrix, MatrixMut, Packed,
+    gemm::{Next, Onto, TILE_ROWS, gemm, gemm_narrow},
     simd::{add_scaled, with_simd},
     threads::{Axis, runs, share},
-    transpose,
 };
 
 /// A block of `x` this high and deep stays in the L2 cache while every panel passes it.
 pub(crate) const BLOCK_ROWS: usize = 24 * TILE_ROWS;
 const BLOCK_DEPTH: usize = 512;
+/// With more rows, narrow weights are widened once and not in each tile, where on some CPUs that
+/// takes turns with the multiply-adds.
+const NARROW_ROWS: usize = 12 * TILE_ROWS;
 /// With fewer rows, reading the weights takes longer than multiplying by them.
 const MEMORY_BOUND_ROWS: usize = 8;
-/// The fewest weights that one thread packs.
-const PACKED_ALONE: usize = 1 << 18;
-
-/// A weight matrix as panels, each `[inputs, panel]`: the transpose of `panel` consecutive outputs.
-#[derive(Debug)]
-pub struct Packed {
-    panels: Aligned,
-    panel: usize,
-    outputs: usize,
-    inputs: usize,
-}
 
 impl Packed {
-    /// `weight` is `[outputs, inputs]`.
-    pub fn new(weight: Matrix) -> Self {
-        let read = |row, out: &mut [f32]| out.copy_from_slice(weight.row(row));
-        Self::from_rows(weight.rows(), weight.cols(), &read)
-    }
-
-    /// `read` fills in the weights of one output.
-    pub fn from_rows(
-        outputs: usize,
-        inputs: usize,
-        read: &(dyn Fn(usize, &mut [f32]) + Sync),
-    ) -> Self {
-        let panel = tile_cols();
-        let mut panels = Aligned::zeroed(outputs.div_ceil(panel) * panel * inputs);
-        let each = panels.get_mut().par_chunks_mut(panel * inputs).enumerate();
-        let scratch = || vec![0.0; panel * inputs];
-        each.with_min_len(PACKED_ALONE.div_ceil(panel * inputs)).for_each_init(
-            scratch,
-            |rows, (index, out)| {
-                let first = index * panel;
-                let rows = &mut rows[..panel.min(outputs - first) * inputs];
-                rows.chunks_mut(inputs).zip(first..).for_each(|(row, output)| read(output, row));
-                let rows = Matrix::new(rows, inputs);
-                transpose(rows, MatrixMut::strided(out, inputs, rows.rows(), panel));
-            },
-        );
-        Self { panels, panel, outputs, inputs }
-    }
-
-    pub fn inputs(&self) -> usize {
-        self.inputs
-    }
-
-    pub fn outputs(&self) -> usize {
-        self.outputs
-    }
-
     /// Of a product with this many rows, in multiply-adds.
     pub(crate) fn cost(&self, rows: usize) -> usize {
-        rows.max(MEMORY_BOUND_ROWS) * self.inputs * self.outputs
-    }
-
-    pub(crate) fn panel_width(&self) -> usize {
-        self.panel
-    }
-
-    /// The panel that starts at `output`.
-    pub(crate) fn panel(&self, output: usize) -> &[f32] {
-        self.piece(output, &(0..self.inputs))
-    }
-
-    /// The weights of the panel that starts at `output`, for some of the inputs.
-    fn piece(&self, output: usize, inputs: &Range<usize>) -> &[f32] {
-        let start = output * self.inputs + inputs.start * self.panel;
-        self.panels.get().get(start..start + inputs.len() * self.panel).unwrap_or_default()
+        rows.max(MEMORY_BOUND_ROWS) * self.inputs() * self.outputs()
     }
 
     /// Computes `outputs`, which start a panel, on this thread.
@@ -96,21 +32,27 @@ impl Packed {
         onto: Option<Matrix>,
         mut out: MatrixMut,
     ) {
+        let panel = self.panel_width();
         for rows in runs(x.rows(), BLOCK_ROWS, TILE_ROWS) {
-            for depth in runs(self.inputs, BLOCK_DEPTH, 1) {
+            for depth in runs(self.inputs(), BLOCK_DEPTH, 1) {
                 let a = x.block(rows.clone(), depth.clone());
-                for first in outputs.clone().step_by(self.panel) {
-                    let cols = first..outputs.end.min(first + self.panel);
-                    let piece = self.piece(first, &depth);
-                    let b = Matrix::strided(piece, depth.len(), cols.len(), self.panel);
+                for first in outputs.clone().step_by(panel) {
+                    let cols = first..outputs.end.min(first + panel);
                     let onto = match onto {
                         _ if depth.start > 0 => Onto::Out,
                         Some(onto) => Onto::Matrix(onto.block(rows.clone(), cols.clone())),
                         None => Onto::Zero,
                     };
                     let own = cols.start - outputs.start..cols.end - outputs.start;
-                    let next = Next::Floats(self.piece(first + self.panel, &depth));
-                    gemm(a, b, onto, out.block(rows.clone(), own), next);
+                    let next = Next::Floats(self.stored(first + panel, &depth));
+                    let out = out.block(rows.clone(), own);
+                    if self.is_narrow() && cols.len() == panel && rows.len() <= NARROW_ROWS {
+                        gemm_narrow(a, self.stored(first, &depth), onto, out, next);
+                    } else {
+                        let piece = self.piece(first, &depth);
+                        let b = Matrix::strided(&piece, depth.len(), cols.len(), panel);
+                        gemm(a, b, onto, out, next);
+                    }
                 }
             }
         }
@@ -124,7 +66,7 @@ pub fn linear(
     residual: Option<Matrix>,
     out: MatrixMut,
 ) {
-    let (rows, outputs, inputs) = (x.rows(), weight.outputs, weight.inputs);
+    let (rows, outputs, inputs) = (x.rows(), weight.outputs(), weight.inputs());
     assert!(x.cols() == inputs && out.rows() == rows && out.cols() == outputs);
     let onto = residual.or(bias.map(|bias| Matrix::strided(bias, rows, outputs, 0)));
     let part = |rows: Range<usize>, cols: Range<usize>, mut out: MatrixMut| {
@@ -145,7 +87,7 @@ pub fn linear(
     if shares_rows(rows) {
         share(out, Axis::Rows, TILE_ROWS, cost, |rows, out| part(rows, 0..outputs, out));
     } else {
-        share(out, Axis::Cols, weight.panel, cost, |cols, out| part(0..rows, cols, out));
+        share(out, Axis::Cols, weight.panel_width(), cost, |cols, out| part(0..rows, cols, out));
     }
 }
 

@@ -10,6 +10,7 @@ use crate::{
     Buffer, Matrix, MatrixMut, Packed,
     buffer::LINE,
     gemm::{prefetch, vectors},
+    halves::split,
     simd::{add_scaled, with_simd},
     threads::{Axis, share},
 };
@@ -56,8 +57,12 @@ impl Positive {
             let mut sums = Buffer::new(rows * width);
             for first in cols.clone().step_by(width) {
                 sums.fill(0.0);
+                let panel = weight.stored(first, &(0..weight.inputs()));
                 with_simd!(|simd| {
-                    self.add_panel(simd, weight.panel(first), &mut sums);
+                    match weight.is_narrow() {
+                        true => self.add_panel::<_, true>(simd, panel, &mut sums),
+                        false => self.add_panel::<_, false>(simd, panel, &mut sums),
+                    }
                     let end = cols.end.min(first + width);
                     for (row, sums) in sums.chunks(width).enumerate() {
                         let out = &mut out.row(row)[first - cols.start..end - cols.start];
@@ -72,11 +77,12 @@ impl Positive {
     }
 
     #[inline(always)]
-    fn add_panel<S: Simd>(&self, simd: S, panel: &[f32], sums: &mut [f32]) {
+    fn add_panel<S: Simd, const NARROW: bool>(&self, simd: S, panel: &[f32], sums: &mut [f32]) {
         let (width, sums) = (vectors::<S>(), S::as_mut_simd_f32s(sums).0);
         let (values, columns) = (&*self.values, bytemuck::cast_slice::<_, u32>(&self.columns));
+        let stored = width >> u8::from(NARROW);
         let mut spans = self.starts.windows(2);
-        for slab in panel.chunks(SLAB * width * S::F32_LANES) {
+        for slab in panel.chunks(SLAB * stored * S::F32_LANES) {
             // The next slab, or the next panel's first, follows this one in memory.
             let mut ahead = slab.as_ptr_range().end;
             let (last, slab) = (ahead.wrapping_add(slab.len()), S::as_simd_f32s(slab).0);
@@ -85,8 +91,10 @@ impl Positive {
                 for (&value, &column) in values[entries.clone()].iter().zip(&columns[entries]) {
                     prefetch(ahead.min(last));
                     ahead = ahead.wrapping_add(LINE);
-                    let weights = &slab[column as usize * width..][..width];
-                    for (sum, &weight) in added.iter_mut().zip(weights) {
+                    let weights = &slab[column as usize * stored..][..stored];
+                    for (i, sum) in added[..width].iter_mut().enumerate() {
+                        let weight =
+                            if NARROW { split(simd, weights[i / 2])[i % 2] } else { weights[i] };
                         *sum = simd.mul_add_e_f32s(simd.splat_f32s(value), weight, *sum);
                     }
                 }

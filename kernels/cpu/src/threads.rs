@@ -2,10 +2,12 @@
 
 use std::ops::Range;
 
-use crate::MatrixMut;
+use crate::{MatrixMut, awake::awake};
 
 /// The least work worth handing to another thread, in multiply-adds: about 10 µs.
 const GRAIN: usize = 1 << 20;
+/// The same for a thread that is awake.
+const AWAKE_GRAIN: usize = 1 << 18;
 /// What one float costs in a pass over memory, in multiply-adds of a matrix product.
 pub(crate) const PASS: usize = 16;
 
@@ -25,6 +27,7 @@ pub(crate) fn share(
     work: impl Fn(Range<usize>, MatrixMut) + Sync,
 ) {
     let parts = (cost / GRAIN).min(rayon::current_num_threads());
+    let parts = parts.max((cost / AWAKE_GRAIN).min(awake()));
     halve(out, axis, unit, 0, parts, &work);
 }
 

@@ -61,10 +61,10 @@ class Waits:
             seconds += time.perf_counter() - start
         return seconds / CORES
 
-    def _widening(self, file: Path) -> float:
-        """The same for making f32 of bf16 weights in fresh memory, as the CPU engine must."""
+    def _copying(self, file: Path) -> float:
+        """The same for copying the weights into fresh memory, as the CPU engine must."""
         weights, start = np.memmap(file, np.uint16, "r"), time.perf_counter()
-        weights.astype(np.uint32)
+        weights.copy()
         return (time.perf_counter() - start) / CORES
 
     def weights(self) -> Iterator[Row]:
@@ -77,7 +77,7 @@ class Waits:
         yield "`build` into a folder", size, cost, hashing + writing
         starting = run(self.binary, "--version").seconds
         yield "`inspect`", size, run(self.binary, "inspect", *self.first), starting
-        loading = hashing + self._widening(file)
+        loading = hashing + self._copying(file)
         yield "Cold start from a folder", size, self._cold_start(*self.first), loading
         with minio(self.folder / "minio"):
             bucket = ["--store", "s3://waits/store", "--version", "first"]

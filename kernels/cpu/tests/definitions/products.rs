@@ -1,4 +1,4 @@
-use rand::rngs::StdRng;
+use rand::{RngExt, rngs::StdRng};
 use recogem_kernels_cpu::{Activation, Experts, Ffn, Matrix, Normalisers, Packed, linear, route};
 
 use crate::{Gapped, dot, rng, sigmoid};
@@ -8,8 +8,12 @@ pub struct Weight {
 }
 
 impl Weight {
+    /// Half of them are values that bf16 holds.
     pub fn random(rng: &mut StdRng, outputs: usize, inputs: usize) -> (Self, Packed) {
-        let weight = Gapped::random(rng, outputs, inputs, (inputs as f32).sqrt().recip());
+        let mut weight = Gapped::random(rng, outputs, inputs, (inputs as f32).sqrt().recip());
+        if rng.random() {
+            weight.data.iter_mut().for_each(|x| *x = f32::from_bits(x.to_bits() & 0xffff_0000));
+        }
         (
             Self { rows: (0..outputs).map(|row| weight.row(row)).collect() },
             Packed::new(weight.view()),
@@ -49,6 +53,22 @@ fn linear_with_and_without_bias_and_residual() {
                     bias.iter().map(|b| b.row(0)).chain(residual.iter().map(|r| r.row(row)));
                 terms.fold(weight.times(&x.row(row)), |sum, term| plus(sum, 1.0, term))
             });
+    }
+}
+
+#[test]
+fn weights_are_narrow_only_if_none_loses_a_bit() {
+    let (outputs, inputs, odd) = (1100, 700, 1.0 + f32::EPSILON);
+    for at in [None, Some(0), Some(17 * inputs + 3), Some(outputs * inputs - 1)] {
+        let mut weights = vec![-1.5; outputs * inputs];
+        at.inspect(|&at| weights[at] = odd);
+        let packed = Packed::new(Matrix::new(&weights, inputs));
+        assert_eq!(packed.is_narrow(), at.is_none());
+        let (input, mut x) = (at.unwrap_or(5) % inputs, vec![0.0; inputs]);
+        x[input] = 1.0;
+        let x = Matrix::new(&x, inputs);
+        let out = Gapped::filled(1, outputs, |out| linear(x, &packed, None, None, out));
+        assert_eq!(out.view().row(0), Vec::from_iter(weights.chunks(inputs).map(|w| w[input])));
     }
 }
 

@@ -6,7 +6,6 @@
 //! stay where their step wrote them.
 
 mod allowed;
-mod awake;
 mod beams;
 mod candidates;
 mod context;
@@ -26,6 +25,7 @@ use std::{cell::OnceCell, sync::Arc};
 use rayon::{ThreadPool, ThreadPoolBuilder, prelude::*};
 use recogem_contract::Plan;
 use recogem_engine::{Artifacts, Device, Error, Model, Query, Ranking};
+use recogem_kernels_cpu::helped;
 
 use crate::{
     groups::GROUP_ROWS, lower::Lowering, program::Program, search::Search, weights::Cache,
@@ -87,7 +87,7 @@ impl Model for Staged {
         let contract = &self.plan.contract;
         let widest = Query::check_batch(contract, flow, self.items, queries)?.widest();
         if queries.len() == 1 && POOL.with(|pool| pool.get().is_some_and(Option::is_some)) {
-            return Ok(awake::helped(|| self.searches[flow].run(queries)));
+            return Ok(helped(|| self.searches[flow].run(queries)));
         }
         let groups = groups::deal(queries, widest, rayon::current_num_threads());
         let search = |members: &Vec<usize>| {

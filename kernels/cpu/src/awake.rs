@@ -1,18 +1,34 @@
 //! Keeps threads awake for a lone request. Its kernels are so short that a thread which slept between
 //! them would cost more to wake than it saves.
 
-use std::{sync::Arc, thread};
+use std::{
+    cell::RefCell,
+    sync::{Arc, Weak},
+    thread,
+};
 
 /// A lone request's kernels are seldom worth cutting into more parts.
 const MOST_HELPERS: usize = 3;
+
+thread_local! {
+    /// The count of helpers, while this thread leads some.
+    static HELPERS: RefCell<Weak<usize>> = const { RefCell::new(Weak::new()) };
+}
+
+/// How many threads, with this one, can take its parts without being woken.
+pub(crate) fn awake() -> usize {
+    1 + HELPERS.with_borrow(Weak::upgrade).map_or(0, |helpers| *helpers)
+}
 
 /// Runs `work` while other threads of the pool look for its parts. The caller leads a pool that has no
 /// other work: a helper that started on top of some would hold that up.
 pub fn helped<T>(work: impl FnOnce() -> T) -> T {
     // Helpers are the oldest jobs, so all are taken before any part is. They end with `working`, even
     // after a panic.
-    let (working, leader) = (Arc::new(()), rayon::current_thread_index());
-    for _ in 0..MOST_HELPERS.min(rayon::current_num_threads() - 1) {
+    let working = Arc::new(MOST_HELPERS.min(rayon::current_num_threads() - 1));
+    let leader = rayon::current_thread_index();
+    HELPERS.set(Arc::downgrade(&working));
+    for _ in 0..*working {
         let working = Arc::downgrade(&working);
         rayon::spawn(move || {
             while working.strong_count() > 0 && rayon::current_thread_index() != leader {
@@ -28,6 +44,14 @@ pub fn helped<T>(work: impl FnOnce() -> T) -> T {
 #[cfg(test)]
 mod tests {
     use rayon::{ThreadPoolBuilder, prelude::*};
+
+    #[test]
+    fn threads_count_as_awake_only_while_they_help() {
+        for (threads, awake) in [(1, 1), (2, 2), (5, 4)] {
+            let pool = ThreadPoolBuilder::new().num_threads(threads).build().unwrap();
+            assert_eq!(pool.install(|| (super::helped(super::awake), super::awake())), (awake, 1));
+        }
+    }
 
     #[test]
     fn nested_parts_finish_on_any_number_of_threads() {
