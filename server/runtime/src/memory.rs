@@ -81,24 +81,12 @@ impl Share {
 
     /// Claims `bytes` more for what is made of the body.
     pub(crate) fn claim(&self, bytes: usize) -> Result<(), Error> {
-        let parsed = &mut self.0.lock().parsed;
-        if parsed.bytes + bytes > MAX_PARSED {
-            return Err(Error::TooLarge(format!(
-                "once parsed, the call would be past the limit of {MAX_PARSED} bytes; split it"
-            )));
-        }
-        parsed.grow(bytes, SMALL_PARSED)
+        self.0.lock().parsed.grow_up_to(bytes, SMALL_PARSED, MAX_PARSED, "once parsed, the call")
     }
 
     /// Claims `bytes` more for the answer.
     pub(crate) fn claim_answer(&self, bytes: usize) -> Result<(), Error> {
-        let answer = &mut self.0.lock().answer;
-        if answer.bytes + bytes > MAX_ANSWERS {
-            return Err(Error::TooLarge(format!(
-                "the call's answer would be past the limit of {MAX_ANSWERS} bytes; split it"
-            )));
-        }
-        answer.grow(bytes, SMALL_ANSWER)
+        self.0.lock().answer.grow_up_to(bytes, SMALL_ANSWER, MAX_ANSWERS, "the call's answer")
     }
 
     /// Moves the answer's claim into its bytes. Those outlive the body, in the connection's
@@ -140,6 +128,22 @@ impl AsRef<[u8]> for Unread {
 }
 
 impl Claim {
+    /// Past `most`, which is the whole pool, no retry could succeed.
+    fn grow_up_to(
+        &mut self,
+        more: usize,
+        free: usize,
+        most: usize,
+        what: &str,
+    ) -> Result<(), Error> {
+        if self.bytes + more > most {
+            return Err(Error::TooLarge(format!(
+                "{what} would be past the limit of {most} bytes; split it"
+            )));
+        }
+        self.grow(more, free)
+    }
+
     fn grow(&mut self, more: usize, free: usize) -> Result<(), Error> {
         let owed = (self.bytes + more).saturating_sub(self.bytes.max(free));
         if owed > 0 {

@@ -7,11 +7,11 @@ use std::sync::LazyLock;
 use prost::encoding::{WireType, decode_key, decode_varint};
 use prost_reflect::{DescriptorPool, FieldDescriptor, Kind, MessageDescriptor};
 
-use crate::memory::{NAME, VALUE};
 use crate::{
     Error,
     error::require,
     limits::{MAX_LIST, MAX_MANY, MAX_NAMES, MAX_TENSORS},
+    memory::{NAME, VALUE},
 };
 
 static DEFINITIONS: LazyLock<DescriptorPool> = LazyLock::new(|| {
