@@ -51,29 +51,28 @@ impl Packed {
         read: &(dyn Fn(usize, &mut [f32]) + Sync),
     ) -> Self {
         let panel = tile_cols();
-        let fill = |index: usize, out: &mut [f32]| {
+        let fill = |index: usize, rows: &mut [f32], out: &mut [f32]| {
             let first = index * panel;
-            let count = panel.min(outputs - first);
-            let mut rows = Buffer::new(count * inputs);
-            rows.chunks_mut(inputs).zip(first..).for_each(|(row, output)| read(output, row));
-            transpose(Matrix::new(&rows, inputs), MatrixMut::strided(out, inputs, count, panel));
+            let (own, padding) = rows.split_at_mut(panel.min(outputs - first) * inputs);
+            own.chunks_mut(inputs).zip(first..).for_each(|(row, output)| read(output, row));
+            padding.fill(0.0);
+            transpose(Matrix::new(rows, inputs), MatrixMut::new(out, panel));
         };
         let pack = |narrow: bool| {
             let size = (panel * inputs) >> u8::from(narrow);
             let mut panels = Aligned::zeroed(outputs.div_ceil(panel) * size);
             let each = panels.get_mut().par_chunks_mut(size).enumerate();
-            each.with_min_len(PACKED_ALONE.div_ceil(panel * inputs)).try_for_each(
-                |(index, out)| {
-                    if !narrow {
-                        fill(index, out);
-                        return Some(());
-                    }
-                    let mut wide = Buffer::new(panel * inputs);
-                    wide.fill(0.0);
-                    fill(index, &mut wide);
-                    halves::narrow(&wide, out)
-                },
-            )?;
+            let each = each.with_min_len(PACKED_ALONE.div_ceil(panel * inputs));
+            // Not a `Buffer`, which each staging thread would keep for good.
+            let scratch = || [(); 2].map(|()| vec![0.0; panel * inputs]);
+            each.try_for_each_init(scratch, |[rows, wide], (index, out)| {
+                if !narrow {
+                    fill(index, rows, out);
+                    return Some(());
+                }
+                fill(index, rows, wide);
+                halves::narrow(wide, out)
+            })?;
             Some(Self { panels, narrow, panel, outputs, inputs })
         };
         // Weights that need more bits show that in their first panel, as a rule.
