@@ -12,7 +12,7 @@ use std::{
 };
 
 use recogem_store::{Reference, Store, prune};
-use recogem_version::{Content, layout};
+use recogem_version::{Content, Version, layout};
 use tempfile::TempDir;
 
 use crate::{common::*, faulty};
@@ -58,6 +58,8 @@ async fn a_pull_vouches_only_for_the_blobs_that_it_hashed() {
         fs::File::options().write(true).open(pod.path().join(layout::blob(tensor.digest))).unwrap();
     let time = file.metadata().and_then(|about| about.modified()).unwrap();
     file.write_all_at(b"rot", 0).and_then(|()| file.set_modified(time)).unwrap();
+    // It goes unseen only while the blob is vouched for, which shows that none is hashed twice.
+    Version::open_with(pod.path(), digest, None, &all).unwrap();
     fs::remove_file(pod.path().join(layout::manifest(digest))).unwrap();
     refused(store.load(digest, pod.path()).await, "corrupt");
     store.load(digest, pod.path()).await.unwrap();
