@@ -15,7 +15,7 @@ macro_rules! headers {
     ($($name:literal),*) => { [$(($name, include_str!(concat!("include/", $name)))),*] };
 }
 
-const HEADERS: [(&str, &str); 23] = headers![
+const HEADERS: [(&str, &str); 24] = headers![
     "activation.cuh",
     "attended.cuh",
     "beam.cuh",
@@ -26,6 +26,7 @@ const HEADERS: [(&str, &str); 23] = headers![
     "fragment.cuh",
     "groups.cuh",
     "gumbel.cuh",
+    "heads.cuh",
     "hopper.cuh",
     "limits.cuh",
     "multiply.cuh",

@@ -69,22 +69,15 @@ struct Result : Finished {
 
   DEVICE void mix(const Arguments& g, int piece, int r) const {
     Vec seen[VECS];
-    float most = 0.f;
-    UNROLL for (int v = 0; v < VECS; ++v) {
+    UNROLL for (int v = 0; v < VECS; ++v)
       seen[v] = vec_of([&](int i) {
         float sum = 0.f;
         UNROLL for (int t = 0; t < PREFIX; ++t) sum = fmaf(weights[t], element(at(piece, t, v), i), sum);
         return sum;
       });
-      if (OUT_FP8) most = magnitude(seen[v], most);
-    }
-    float scale = OUT_FP8 ? scale_for(max_lanes<4>(most)) : 1.f;
-    if (OUT_FP8 && leads(g, r)) g.out_fp8.scale(tile_of(piece), row + 8 * r) = scale;
-    UNROLL for (int v = 0; v < VECS; ++v) {
-      u32 to = tile_of(piece) * HEAD_DIM + 32 * v + threadIdx.x % 4 * 8;
-      if (OUT_BF16 && exists(g, r)) g.out.store(row + 8 * r, to, seen[v]);
-      if (OUT_FP8 && exists(g, r)) g.out_fp8.store(row + 8 * r, to, seen[v], reciprocal(scale));
-    }
+    u32 to = tile_of(piece) * HEAD_DIM + threadIdx.x % 4 * 8;
+    if (OUT_BF16) store_span<4>(g.out, exists(g, r), row + 8 * r, to, seen);
+    if (OUT_FP8) store_span<4>(g.out_fp8, exists(g, r), row + 8 * r, to, seen);
   }
 
   DEVICE void finish(const Arguments& g, int piece) {

@@ -41,3 +41,26 @@ struct Quantized {
   DEVICE float& scale(u32 span, u32 row) const { return scales[span * rows + row]; }
   DEVICE void store(u64 row, u32 column, const Vec& v, float inverse_scale) const { *at(row, column) = quantize(v, inverse_scale); }
 };
+
+template <bool kFp8>
+struct Output : Matrix {};
+template <>
+struct Output<true> : Quantized {};
+
+// Stores a span that kLanes lanes hold between them. A lane's first vector is at `column`, and each next
+// one follows the other lanes'. The whole warp must call these.
+template <int kLanes, int kVecs>
+DEVICE void store_span(const Matrix& out, bool live, u32 row, u32 column, const Vec (&x)[kVecs]) {
+  UNROLL for (int v = 0; v < kVecs; ++v)
+    if (live) out.store(row, column + 8 * kLanes * v, x[v]);
+}
+
+template <int kLanes, int kVecs>
+DEVICE void store_span(const Quantized& out, bool live, u32 row, u32 column, const Vec (&x)[kVecs]) {
+  float most = 0.f;
+  UNROLL for (int v = 0; v < kVecs; ++v) most = magnitude(x[v], most);
+  float scale = scale_for(max_lanes<kLanes>(most));
+  if (live && threadIdx.x % kLanes == 0) out.scale(column / (8 * kLanes * kVecs), row) = scale;
+  UNROLL for (int v = 0; v < kVecs; ++v)
+    if (live) out.store(row, column + 8 * kLanes * v, x[v], reciprocal(scale));
+}

@@ -13,12 +13,6 @@
 constexpr int SHARE = HEADS / GROUPS, KEY_BYTES = SLABS * KEYS * ROW_BYTES;
 constexpr int QUERY_TILES = ceil_div(BEAMS ? BEAMS : MAX_LEN, QUERIES);
 
-#if FP8
-using Output = Quantized;
-#else
-using Output = Matrix;
-#endif
-
 // One head of one tile of one request's queries. If PACKED, a request has one row, and a tile is
 // those of its heads that share keys.
 constexpr int PIECE_HEADS = PACKED ? GROUPS : HEADS;
@@ -47,7 +41,7 @@ struct Work {
 // batch mate, not even a NaN, reaches the product. With PROJECT, `rows` and `weights` make the
 // queries. The other arguments are those of attention.cu.
 extern "C" __global__ void __launch_bounds__(128 * (WARPGROUPS + 1), 1)
-attention_hopper(Output out, const __grid_constant__ TensorMap rows, const __grid_constant__ TensorMap weights,
+attention_hopper(Output<FP8> out, const __grid_constant__ TensorMap rows, const __grid_constant__ TensorMap weights,
                  const __grid_constant__ TensorMap keys, const __grid_constant__ TensorMap values, const u32* starts,
                  float* normalizers, Projection projection, float scale, u32 batch, u32 backwards,
                  u32 brief_queries, u32 brief_keys) {
@@ -196,17 +190,7 @@ attention_hopper(Output out, const __grid_constant__ TensorMap rows, const __gri
         u32 column = head * HEAD_DIM + lane % 4 * 8;
         bool live = first + 8 * r < work.queries;
         if (live && normalizers && lane % 4 == 0) normalizers[u64(row) * HEADS + head] = normalizer;
-#if FP8
-        float most = 0.f;
-        UNROLL for (int i = 0; i < HEAD_DIM / 32; ++i) most = magnitude(result[i], most);
-        float head_scale = scale_for(max_lanes<4>(most));
-        if (live && lane % 4 == 0) out.scale(head, row) = head_scale;
-        UNROLL for (int i = 0; i < HEAD_DIM / 32; ++i)
-          if (live) out.store(row, column + 32 * i, result[i], reciprocal(head_scale));
-#else
-        UNROLL for (int i = 0; i < HEAD_DIM / 32; ++i)
-          if (live) out.store(row, column + 32 * i, result[i]);
-#endif
+        store_span<4>(out, live, row, column, result);
       }
     });
     if (!waited) await_inputs();

@@ -1,15 +1,7 @@
 // Row-tiled attention over the SID prefix. A block takes many (beam, head) rows, a few lanes each.
 // PREFIX is a constant, so all of a row's loads are in flight at once and its softmax stays in
 // registers. Keys and values are read where their step wrote them, through the beam's ancestors.
-#include "fp8.cuh"
-
-#if FP8_SPAN
-using Output = Quantized;
-#else
-using Output = Matrix;
-#endif
-
-constexpr int LANES = ceil_pow2(HEAD_DIM / 8);
+#include "heads.cuh"
 
 struct Steps {
   struct {
@@ -19,15 +11,11 @@ struct Steps {
 
 // With MERGE, `seen` and `normalizers` are the same queries' attention over the context, and one
 // softmax spans both. `scale` and `normalizers` are in base 2.
-extern "C" __global__ void prefix(Output out, Matrix queries, const __grid_constant__ Steps steps, const u32* ancestors,
-                                  u32 ancestors_stride, Matrix seen, const float* normalizers, const float* bias,
-                                  float scale, u32 rows, u32 backwards) {
+extern "C" __global__ void prefix(Output<FP8_SPAN != 0> out, Matrix queries, const __grid_constant__ Steps steps,
+                                  const u32* ancestors, u32 ancestors_stride, Matrix seen, const float* normalizers,
+                                  const float* bias, float scale, u32 rows, u32 backwards) {
   begin();
-  u64 index = (u64(backwards ? gridDim.x - 1 - blockIdx.x : blockIdx.x) * blockDim.x + threadIdx.x) / LANES;
-  u32 first = threadIdx.x % LANES * 8, head = index % HEADS, row = index / HEADS;
-  // Idle lanes stay for the shuffles, on addresses that exist.
-  bool live = row < rows && first < HEAD_DIM;
-  if (!live) row = 0, first = 0;
+  auto [row, head, first, live] = HeadLane::of(backwards ? gridDim.x - 1 - blockIdx.x : blockIdx.x, rows);
   u32 column = head * HEAD_DIM + first, shared_column = head / (HEADS / GROUPS) * HEAD_DIM + first;
 
   constexpr bool ALONE = PREFIX == 1 && !MERGE;
@@ -54,11 +42,5 @@ extern "C" __global__ void prefix(Output out, Matrix queries, const __grid_const
     UNROLL for (int t = 0; t < PREFIX; ++t) sum = fmaf(weights[t], element(values[t], i), sum);
     return sum * inverse;
   });
-#if FP8_SPAN
-  float span_scale = scale_for(max_lanes<FP8_SPAN / 8>(magnitude(result, 0.f)));
-  if (live && column % FP8_SPAN == 0) out.scale(column / FP8_SPAN, row) = span_scale;
-  if (live) out.store(row, column, result, reciprocal(span_scale));
-#else
-  if (live) out.store(row, column, result);
-#endif
+  store_span<FP8_SPAN / 8>(out, live, row, column, {result});
 }
