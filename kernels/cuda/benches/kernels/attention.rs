@@ -9,7 +9,7 @@ pub fn attention(rig: &Rig) -> Vec<Line> {
     let line = |(batch, kind, [heads, groups, head_dim, len]): (usize, Queries, [usize; 4])| {
         let rows = batch * if let Queries::Beams(beams) = kind { beams } else { len };
         let (queries, keys) = (
-            random(rig, rows, heads * head_dim, 0.6),
+            random(rig, rows, heads * head_dim, (head_dim as f32).powf(-0.5)),
             random(rig, batch * len, groups * head_dim, 1.0),
         );
         let attention = Attention {
@@ -20,7 +20,7 @@ pub fn attention(rig: &Rig) -> Vec<Line> {
             head_dim,
             batch,
             values: if heads == 16 { random(rig, keys.rows, keys.width, 1.0) } else { keys },
-            scale: (head_dim as f32).powf(-0.5),
+            scale: std::f32::consts::LN_2,
             starts: rig.raw(&(0..=batch).map(|request| (request * len) as u32).collect::<Vec<_>>()),
             runs: 1,
             max_len: len,

@@ -17,6 +17,15 @@ DEVICE Vec gather_block(Vec v) {
   return v;
 }
 
+// Of row r's 32 columns from 32 * v, times `factor`, gives a lane the eight from 8 * (lane % 4).
+template <int kCount>
+DEVICE Vec gather_row(const float (&sums)[kCount], int r, int v, float factor) {
+  return gather_block(vec_of([&](int i) {
+    int index = 16 * v + i / 2 * 4 + 2 * r + i % 2;
+    return index < kCount ? sums[index] * factor : 0.f;
+  }));
+}
+
 // d[0..4] += a (16 x 16) · b (16 x 8)
 DEVICE void mma(float* d, const u32 (&a)[4], u32 b0, u32 b1) {
   asm("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"

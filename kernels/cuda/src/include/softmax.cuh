@@ -1,16 +1,16 @@
 // Flash attention's running softmax over a lane's two rows of a fragment, in base 2.
 //
-// Weights are floats, so they need not be relative to the exact maximum. The reference is the first
-// tile's, and moves only when a score is far above it: most tiles need no maximum and no rescaling.
+// Weights are floats, so they need not be relative to the exact maximum. A row's reference is zero until
+// its maximum is FAR from that: most tiles need no maximum and no rescaling, nor a subtraction.
 #pragma once
 #include "fragment.cuh"
 
 // Where a tile has at most eight queries, only each lane's first row counts.
 template <int kRows = 2>
 struct Softmax {
-  static constexpr float FAR = 24.f;
+  static constexpr float FAR = 48.f;
   float peak[2] = {}, sum[2] = {}, shrink[2] = {};
-  bool moved;
+  bool moved, ever_moved = false;
 
   // Hides the keys from `limit[row]` on, counted from the tile's first.
   template <int kCount>
@@ -20,21 +20,24 @@ struct Softmax {
       if (i / 4 * 8 + i % 2 >= limit[i / 2 % 2] - first) scores[i] = -INF;
   }
 
-  // Turns a tile's scores into weights. The `first` tile must show each row at least one key.
-  template <int kCount>
+  // Turns a tile's scores into weights; `scale` counts only if kScales. The `first` tile must show each row
+  // at least one key.
+  template <bool kScales, int kCount>
   DEVICE void weigh(float (&scores)[kCount], float scale, bool first) {
+    if (kScales || ever_moved)
+      UNROLL for (int i = 0; i < kCount; ++i) scores[i] = fmaf(scores[i], kScales ? scale : 1.f, -peak[i / 2 % 2]);
     // Positive floats order as integers do, and Hopper takes the maximum of three integers at once.
     int highest = 0;
-    UNROLL for (int i = 0; i < kCount; i += 4 / kRows) {
-      UNROLL for (int j = i; j < i + 2; ++j) scores[j] = fmaf(scores[j], scale, -peak[i / 2 % 2]);
-      highest = max(highest, max(__float_as_int(scores[i]), __float_as_int(scores[i + 1])));
-    }
-    moved = first || __any_sync(WARP, highest > __float_as_int(FAR));
+    UNROLL for (int i = 0; i < kCount; i += 4 / kRows) highest = max(highest, max(__float_as_int(scores[i]), __float_as_int(scores[i + 1])));
+    bool may_sink = first && fminf(scores[0], scores[2 * kRows - 2]) < -FAR;
+    ever_moved |= moved = __any_sync(WARP, highest > __float_as_int(FAR) || may_sink);
     if (moved)
       UNROLL for (int r = 0; r < kRows; ++r) {
         float rise = first ? -INF : 0.f;
         UNROLL for (int i = 2 * r; i < kCount; i += 4) rise = fmaxf(rise, fmaxf(scores[i], scores[i + 1]));
         rise = max_lanes<4>(rise);
+        // A row's rounding must not depend on its neighbours, which may be another request's.
+        if (fabsf(rise) <= FAR) rise = 0.f;
         UNROLL for (int i = 2 * r; i < kCount; i += 4) scores[i] -= rise, scores[i + 1] -= rise;
         shrink[r] = first ? 0.f : exp2_fast(-rise);
         peak[r] += rise;
@@ -72,17 +75,14 @@ struct Softmax {
     }
   }
 
-  // Row r's result: of each 32 columns, a lane gets eight from 8 * (lane % 4). Returns the
-  // logarithm of the normaliser.
-  template <int kCount, int kVecs>
-  DEVICE float finish(const float (&seen)[kCount], int r, Vec (&out)[kVecs]) const {
-    float total = sum_lanes<4>(sum[r]), inverse = total == 0.f ? 0.f : reciprocal(total);
-    UNROLL for (int v = 0; v < kVecs; ++v)
-      out[v] = gather_block(vec_of([&](int i) {
-        int index = 16 * v + i / 2 * 4 + 2 * r + i % 2;
-        return index < kCount ? seen[index] * inverse : 0.f;
-      }));
-    return peak[r] + __log2f(total);
+  struct Ending {
+    float inverse, normalizer;
+  };
+
+  // What row r's sums are multiplied by, and the logarithm of its normaliser.
+  DEVICE Ending end(int r) const {
+    float total = sum_lanes<4>(sum[r]);
+    return {total == 0.f ? 0.f : reciprocal(total), peak[r] + __log2f(total)};
   }
 };
 

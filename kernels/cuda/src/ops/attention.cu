@@ -78,7 +78,7 @@ attention(Matrix out, Matrix queries, Matrix keys, Matrix values, const u32* sta
         auto limit = [&](int r) { return (CAUSAL ? position(f, r) + 1 : len) - key; };
         Softmax<>::mask(scores[f], {limit(0), limit(1)});
       }
-      softmax[f].weigh(scores[f], BIAS ? 1.f : scale, key == 0);
+      softmax[f].weigh<!BIAS>(scores[f], scale, key == 0);
       softmax[f].rescale(seen[f]);
       to_operands(scores[f], weights[f]);
     }
@@ -96,8 +96,9 @@ attention(Matrix out, Matrix queries, Matrix keys, Matrix values, const u32* sta
 
   UNROLL for (int f = 0; f < FRAGMENTS; ++f)
     UNROLL for (int r = 0; r < 2; ++r) {
+      auto [inverse, normalizer] = softmax[f].end(r);
       Vec result[ceil_div(HEAD_DIM, 32)];
-      float normalizer = softmax[f].finish(seen[f], r, result);
+      UNROLL for (int i = 0; i < ceil_div(HEAD_DIM, 32); ++i) result[i] = gather_row(seen[f], r, i, inverse);
       if (index(f, r) >= count) continue;
       u64 row = (RUNS > 1 ? blockIdx.z * BEAMS : first_row) + position(f, r);
       if (normalizers && lane % 4 == 0) normalizers[row * HEADS + head(f, r)] = normalizer;

@@ -1,4 +1,4 @@
-use std::f32::consts::LOG2_E;
+use std::f32::consts::{LN_2, LOG2_E};
 
 use super::{
     join::runs,
@@ -37,6 +37,7 @@ pub struct Attention {
     pub keys: Matrix,
     pub values: Matrix,
     pub head_dim: usize,
+    /// With [`LN_2`], scores are in base 2 as they are, which is fastest.
     pub scale: f32,
     /// `batch + 1` of `u32`: request r's context is rows `starts[r]..starts[r + 1]`.
     pub starts: Ptr,
@@ -222,6 +223,7 @@ impl Attention {
             CAUSAL = self.kind == Queries::Tokens { causal: true },
             MAX_LEN = max_len,
             SAME = keys == values,
+            SCALES = self.scale != LN_2,
             FP8 = out.fp8().is_some(),
             PROJECT = projection.map_or(0, |projection| projection.rows.width),
             PARTIALS = norm.map_or(0, |(squares, _)| squares.parts),

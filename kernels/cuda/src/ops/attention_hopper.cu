@@ -37,6 +37,34 @@ struct Work {
   }
 };
 
+// These store a lane's row r of `seen`, times `factor`. The whole warp must call them.
+DEVICE void store_head(const Matrix& out, bool live, u32 row, u32 head, const float (&seen)[HEAD_DIM / 2], int r, float factor) {
+  Vec result[HEAD_DIM / 32];
+  UNROLL for (int v = 0; v < HEAD_DIM / 32; ++v) result[v] = gather_row(seen, r, v, factor);
+  store_span<4>(out, live, row, head * HEAD_DIM + threadIdx.x % 4 * 8, result);
+}
+
+// Lanes trade their columns once these are in FP8, which halves the shuffles.
+DEVICE void store_head(const Quantized& out, bool live, u32 row, u32 head, const float (&seen)[HEAD_DIM / 2], int r, float factor) {
+  float most = 0.f;
+  UNROLL for (int i = 2 * r; i < HEAD_DIM / 2; i += 4) most = fmaxf(most, fmaxf(fabsf(seen[i]), fabsf(seen[i + 1])));
+  float scale = scale_for(max_lanes<4>(most) * factor);
+  if (live && threadIdx.x % 4 == 0) out.scale(head, row) = scale;
+  factor *= reciprocal(scale);
+  UNROLL for (int slab = 0; slab < SLABS; ++slab) {
+    Vec blocks;
+    UNROLL for (int i = 0; i < 4; ++i) {
+      const float* x = seen + 32 * slab + 8 * i + 2 * r;
+      blocks.pair[i] = pack_fp8(x[0] * factor, x[1] * factor, x[4] * factor, x[5] * factor);
+    }
+    // Each word is then one lane's two columns of two neighbouring blocks.
+    auto [a, b, c, d] = gather_block(blocks).pair;
+    constexpr u32 LOWS = 0x5410, HIGHS = 0x7632;
+    uint4 bytes = {__byte_perm(a, b, LOWS), __byte_perm(c, d, LOWS), __byte_perm(a, b, HIGHS), __byte_perm(c, d, HIGHS)};
+    if (live) *reinterpret_cast<uint4*>(out.at(row, head * HEAD_DIM + 64 * slab + threadIdx.x % 4 * 16)) = bytes;
+  }
+}
+
 // `keys` and `values` are ragged maps: rows past a request's end read as zeros, so nothing of a
 // batch mate, not even a NaN, reaches the product. With PROJECT, `rows` and `weights` make the
 // queries. The other arguments are those of attention.cu.
@@ -132,7 +160,7 @@ attention_hopper(Output<FP8> out, const __grid_constant__ TensorMap rows, const 
           auto limit = [&](int r) { return (CAUSAL ? min(work.len, work.position + first + 8 * r + 1) : work.len) - key; };
           softmax.mask(scores, {limit(0), limit(1)});
         }
-        softmax.weigh(scores, scale, is_first);
+        softmax.weigh<SCALES>(scores, scale, is_first);
       };
       auto hand_over = [&] {
         to_operands(scores, weighed);
@@ -184,13 +212,11 @@ attention_hopper(Output<FP8> out, const __grid_constant__ TensorMap rows, const 
       }
 
       UNROLL for (int r = 0; r < LANE_ROWS; ++r) {
-        Vec result[HEAD_DIM / 32];
-        float normalizer = softmax.finish(seen, r, result);
+        auto [inverse, normalizer] = softmax.end(r);
         u32 row = work.out_row + (PACKED ? 0 : first + 8 * r), head = work.head + (PACKED ? first + 8 * r : 0);
-        u32 column = head * HEAD_DIM + lane % 4 * 8;
         bool live = first + 8 * r < work.queries;
         if (live && normalizers && lane % 4 == 0) normalizers[u64(row) * HEADS + head] = normalizer;
-        store_span<4>(out, live, row, column, result);
+        store_head(out, live, row, head, seen, r, inverse);
       }
     });
     if (!waited) await_inputs();

@@ -7,8 +7,8 @@ constexpr int HALF = HEAD_DIM / 2, LANES = ceil_pow2(HALF / 4);
 struct Part {
   Matrix in, out;
   const float* gain;  // null without a norm
-  float eps;
-  u32 first_head;
+  float eps, factor;
+  u64 first_head;
 };
 
 struct Parts {
@@ -24,22 +24,22 @@ extern "C" __global__ void rotate(const __grid_constant__ Parts parts, const flo
   u32 head = thread_index() / LANES % HEADS;
   Part own = parts.part[0];
   UNROLL for (int i = 1; i < PARTS; ++i)
-    if (head >= parts.part[i].first_head) own = parts.part[i];
-  auto [in, out, gain, eps, first_head] = own;
-  u32 first = threadIdx.x % LANES * 4, column = (head - first_head) * HEAD_DIM + first;
+    if (head >= u32(parts.part[i].first_head)) own = parts.part[i];
+  auto [in, out, gain, eps, factor, first_head] = own;
+  u32 first = threadIdx.x % LANES * 4, column = (head - u32(first_head)) * HEAD_DIM + first;
   bool live = row < rows && first < HALF;
   uint2 a = {}, b = {};
   if (live) a = *(const uint2*)in.at(row, column), b = *(const uint2*)in.at(row, column + HALF);
   Vec x = {{a.x, a.y, b.x, b.y}};
-  float scale = rsqrtf(sum_lanes<LANES>(dot(x, x)) * (1.f / HEAD_DIM) + eps);
+  float scale = factor * rsqrtf(sum_lanes<LANES>(dot(x, x)) * (1.f / HEAD_DIM) + eps);
   if (!live) return;
   u32 request = row / greater(BEAMS, 1);
   u32 position = BEAMS ? max(places[request + 1] - places[request] + step, 1u) - 1 : places[row];
   float y[8];
   UNROLL for (int i = 0; i < 4; ++i) {
     float2 turn = turns[u64(position) * HALF + first + i];
-    float p = element(x, i) * (gain ? scale * gain[first + i] : 1.f);
-    float q = element(x, 4 + i) * (gain ? scale * gain[HALF + first + i] : 1.f);
+    float p = element(x, i) * (gain ? scale * gain[first + i] : factor);
+    float q = element(x, 4 + i) * (gain ? scale * gain[HALF + first + i] : factor);
     y[i] = p * turn.x - q * turn.y;
     y[4 + i] = q * turn.x + p * turn.y;
   }

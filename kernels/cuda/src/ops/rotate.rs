@@ -18,6 +18,8 @@ pub enum Positions {
 pub struct Rotated {
     pub input: Matrix,
     pub norm: Option<Norm>,
+    /// Multiplies the result.
+    pub factor: f32,
     pub out: Matrix,
 }
 
@@ -40,9 +42,9 @@ impl Rotate<'_> {
             Positions::After { starts, beams, step } => (starts, beams, step),
         };
         let (mut heads, mut listed) = (0, Vec::new());
-        for &Rotated { input, norm, out } in parts {
+        for &Rotated { input, norm, factor, out } in parts {
             let (gain, eps) = norm.map_or((None, 0.0), |norm| (norm.gain, norm.eps));
-            listed.extend(fields![input, out, gain, eps, heads]);
+            listed.extend(fields![input, out, gain, eps, factor, heads as u64]);
             heads += input.width / head_dim;
         }
         let (rows, lanes) = (parts[0].input.rows, (head_dim / 8).next_power_of_two());

@@ -1,3 +1,5 @@
+use std::f32::consts::LN_2;
+
 use recogem_kernels_cpu as cpu;
 use recogem_kernels_cuda::{Call, Operand, Squares, Target, ops::*};
 
@@ -16,6 +18,9 @@ struct Case {
     same: bool,
     bias: bool,
     spikes: bool,
+    /// Whether all scores are so far below zero that their exponentials would vanish.
+    sunk: bool,
+    base_2: bool,
     /// With this many steps, the prefix shares the softmax.
     prefix: usize,
     fp8: bool,
@@ -32,6 +37,8 @@ const PLAIN: Case = Case {
     same: false,
     bias: false,
     spikes: false,
+    sunk: false,
+    base_2: false,
     prefix: 0,
     fp8: false,
     project: None,
@@ -53,9 +60,15 @@ fn attend(rig: &Rig, case: Case, call: Option<&dyn Fn(Attention) -> Call>) {
         tokens: ends[0]..ends[1],
     };
     let spans: Vec<_> = starts.windows(2).enumerate().map(span).collect();
-    let (rows, tokens, width, scale) =
-        (spans[4].queries.end, starts[5], heads * head_dim, 1.5 / (head_dim as f32).sqrt());
-    let (q, k) = (rig.random(rows, width, 1.0), rig.random(tokens, groups * head_dim, 1.0));
+    let (rows, tokens, width) = (spans[4].queries.end, starts[5], heads * head_dim);
+    let spread = 1.5 / (head_dim as f32).sqrt();
+    let (scale, deviation) = if case.base_2 { (LN_2, spread / LN_2) } else { (spread, 1.0) };
+    let sink = |x: Host, by: f32| {
+        let sinks = |c: usize| case.sunk && c.is_multiple_of(head_dim);
+        Host::from_fn(x.rows(), x.width, |row, c| if sinks(c) { by } else { x.row(row)[c] })
+    };
+    let q = sink(rig.random(rows, width, deviation), 16.0);
+    let k = sink(rig.random(tokens, groups * head_dim, 1.0), -64.0);
     let sources = case.project.map(|depth| {
         (rig.random(rows, depth, 3.0), rig.random(width, depth, (depth as f32).powf(-0.5)))
     });
@@ -170,6 +183,7 @@ fn portable_attention() {
         Case { kind: Queries::Beams(130), head_dim: 128, groups: 1, prefix: 3, ..PLAIN },
         Case { head_dim: 40, runs: 4, spikes: true, prefix: 1, ..PLAIN },
         Case { head_dim: 256, spikes: true, ..PLAIN },
+        Case { sunk: true, runs: 2, ..PLAIN },
         Case { head_dim: 40, heads: 3, groups: 3, bias: true, ..ENCODER },
         Case { heads: 3, groups: 1, ..CAUSAL },
     ] {
@@ -195,6 +209,11 @@ fn hopper_attention() {
         (Case { spikes: true, prefix: 2, ..PLAIN }, (1, 128)),
         (Case { runs: 3, fp8: true, same: true, ..PLAIN }, (1, 64)),
         (Case { kind: Queries::Beams(1), heads: 6, runs: 2, prefix: 2, ..PLAIN }, (1, 128)),
+        (Case { base_2: true, spikes: true, fp8: true, ..PLAIN }, (4, 64)),
+        (Case { base_2: true, sunk: true, head_dim: 128, ..CAUSAL }, (2, 128)),
+        (Case { base_2: true, sunk: true, kind: Queries::Beams(1), ..PLAIN }, (1, 64)),
+        (Case { base_2: true, prefix: 2, ..PLAIN }, (1, 64)),
+        (Case { sunk: true, ..PLAIN }, (2, 128)),
         (CAUSAL, (4, 64)),
         (Case { head_dim: 128, ..ENCODER }, (1, 64)),
     ] {

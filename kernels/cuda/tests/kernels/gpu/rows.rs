@@ -157,6 +157,7 @@ fn rotary_positions_after_a_head_norm() {
         let parts = [(0, 2 * head_dim), (2 * head_dim, head_dim)].map(|(start, width)| Rotated {
             input: input.columns(start, width),
             norm,
+            factor: if start == 0 { 0.3 } else { 1.0 },
             out: out.columns(start, width),
         });
         rig.run(&[Rotate { parts: &parts, head_dim, turns, positions }.call()]);
@@ -168,6 +169,8 @@ fn rotary_positions_after_a_head_norm() {
         let twin = Host::of(15, x.width, |out| {
             cpu::Rotary::new(&frequencies, 50).rotate(x.view(), &places, out)
         });
+        let factor = |column| if column < 2 * head_dim { 0.3 } else { 1.0 };
+        let twin = Host::from_fn(15, x.width, |row, c| twin.row(row)[c] * factor(c));
         rig.get(out).matches(&twin, BF16, head_dim);
     }
 }

@@ -1,4 +1,6 @@
-use recogem_contract::{KeysValues, RelativeBias};
+use std::f32::consts::{LN_2, LOG2_E};
+
+use recogem_contract::{KeysValues, Op, RelativeBias};
 
 use super::{Lowering, Value, readers::Wants};
 use crate::{
@@ -21,7 +23,36 @@ pub struct Heads<'a> {
     pub bias: Option<&'a RelativeBias>,
 }
 
+impl<'a> Heads<'a> {
+    pub fn new(
+        queries: Value,
+        head_dim: usize,
+        scale: f32,
+        bias: Option<&'a RelativeBias>,
+    ) -> Self {
+        Self {
+            scale: if queries.scaled { LN_2 } else { scale },
+            queries: queries.into_matrix(),
+            projection: None,
+            head_dim,
+            bias,
+        }
+    }
+}
+
 impl<'a> Lowering<'a> {
+    /// If `name` is only the queries of one attention over the context on Hopper, what brings its
+    /// scores to base 2. Whoever makes the queries can apply that for free.
+    pub(super) fn query_factor(&self, name: &str) -> Option<f32> {
+        let &[reader] = self.readers.of(name) else { return None };
+        let Op::Attention { query, head_dim, scale, context: Some(_), bias, .. } = &reader.op
+        else {
+            return None;
+        };
+        let on_hopper = Attention::on_hopper(self.site.target, *head_dim, bias.is_some());
+        (on_hopper && query == name && self.readers.all(name, |_| true)).then_some(scale * LOG2_E)
+    }
+
     pub(super) fn attention(
         &mut self,
         name: &'a str,

@@ -191,13 +191,8 @@ impl<'a> Lowering<'a> {
             }
             Op::Experts { .. } => self.experts(node, None),
             Op::Attention { query, head_dim, scale, context, prefix, causal, bias } => {
-                let heads = attention::Heads {
-                    queries: self.read_matrix(query),
-                    projection: None,
-                    head_dim: *head_dim,
-                    scale: *scale,
-                    bias: bias.as_ref(),
-                };
+                let heads =
+                    attention::Heads::new(self.read(query), *head_dim, *scale, bias.as_ref());
                 self.attention(name, heads, context.as_ref(), prefix.as_ref(), *causal)
             }
             Op::Head { input, weight, scale } => self.head(input, weight, *scale),

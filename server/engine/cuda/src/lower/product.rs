@@ -65,14 +65,18 @@ impl Lowering<'_> {
         residual: &Option<String>,
     ) -> Value {
         let input = self.read(input);
+        let factor = self.query_factor(name).filter(|_| biases.is_empty() && residual.is_none());
         let product = Product {
-            weight: self.weight(weights, Order::AsSaved),
+            weight: Weight {
+                factor: factor.map(f32::to_bits),
+                ..self.weight(weights, Order::AsSaved)
+            },
             bias: (!biases.is_empty()).then(|| self.constant(Constant::Biases(biases.to_vec()))),
             residual: residual.as_ref().map(|name| self.read_matrix(name)),
             name: Some(name),
             ..Product::default()
         };
-        self.product(&input, product)
+        Value { scaled: factor.is_some(), ..self.product(&input, product) }
     }
 
     pub(super) fn ffn_up(

@@ -42,18 +42,19 @@ impl<'a> Lowering<'a> {
         self.lowered.insert(&attention.name);
         let input = self.read(input);
         // In bf16 whatever the step's precision: so small a product is bound by its start.
-        let weight = Weight { gain: input.gain.clone(), dealt: true, ..Weight::of(weights) };
+        let factor = self.query_factor(&node.name).map(f32::to_bits);
+        let weight =
+            Weight { gain: input.gain.clone(), factor, dealt: true, ..Weight::of(weights) };
         let at = self.constant(Constant::Weight(weight.clone()));
         let Operand::Bf16(weights) = weight.view(&self.site.plan.contract, at) else {
             unreachable!("the weight is in bf16");
         };
         let rows = input.matrix();
+        let shape = Held::fixed(Matrix::new(Ptr::default(), rows.rows, width));
+        let queries = Value { scaled: factor.is_some(), ..shape.into() };
         let heads = Heads {
-            queries: Held::fixed(Matrix::new(Ptr::default(), rows.rows, width)),
             projection: Some(Projection { rows, weights, norm: input.norm() }),
-            head_dim: *head_dim,
-            scale: *scale,
-            bias: None,
+            ..Heads::new(queries, *head_dim, *scale, None)
         };
         Some((&attention.name, self.attention(&attention.name, heads, Some(context), None, false)))
     }

@@ -18,10 +18,14 @@ impl<'a> Lowering<'a> {
         let gain = value.gain.clone().map(|gain| self.constant(Constant::Floats(gain)));
         let norm = value.eps.map(|eps| Norm { gain, eps });
         let mut waiting = self.unrotated.remove(name).unwrap_or_default();
-        waiting.push((Rotated { input: value.matrix(), norm, out: *out }, value));
+        let factor = self.query_factor(name);
+        let part =
+            Rotated { input: value.matrix(), norm, factor: factor.unwrap_or(1.0), out: *out };
+        waiting.push((part, value));
+        let out = Value { scaled: factor.is_some(), ..out.into() };
         if let Some(keys) = self.later_keys(name, frequencies) {
             self.unrotated.entry(keys).or_default().extend(waiting);
-            return out.into();
+            return out;
         }
         let starts = self.input(self.inputs.starts);
         let rotate = Rotate {
@@ -41,7 +45,7 @@ impl<'a> Lowering<'a> {
             },
         };
         self.emit("other", rotate.call());
-        out.into()
+        out
     }
 
     /// If only one attention reads `name`, its keys, provided that they are yet to be rotated alike.

@@ -8,6 +8,8 @@ use crate::{
     kernels::{Matrix, Operand, Ptr, Quantized, Squares, ops},
 };
 
+const HAS_FORMS: &str = "a value has the forms that its readers want";
+
 #[derive(Clone, Default)]
 pub struct Value {
     pub bf16: Option<Held<Matrix>>,
@@ -18,6 +20,8 @@ pub struct Value {
     /// The parts of a norm that are left for the reader to apply.
     pub gain: Option<String>,
     pub eps: Option<f32>,
+    /// Whether these are queries that hold their [`Lowering::query_factor`].
+    pub scaled: bool,
 }
 
 impl From<Held<Matrix>> for Value {
@@ -28,7 +32,11 @@ impl From<Held<Matrix>> for Value {
 
 impl Value {
     pub fn matrix(&self) -> Matrix {
-        **self.bf16.as_ref().expect("a value has the forms that its readers want")
+        **self.bf16.as_ref().expect(HAS_FORMS)
+    }
+
+    pub fn into_matrix(self) -> Held<Matrix> {
+        self.bf16.expect(HAS_FORMS)
     }
 
     /// What a product needs to apply the norm's row scale.
@@ -66,7 +74,7 @@ impl Lowering<'_> {
     }
 
     pub(super) fn read_matrix(&mut self, name: &str) -> Held<Matrix> {
-        self.read(name).bf16.expect("a value has the forms that its readers want")
+        self.read(name).into_matrix()
     }
 
     fn kept(&self, name: &str) -> Option<Held<Matrix>> {
