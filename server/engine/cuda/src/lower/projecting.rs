@@ -41,8 +41,8 @@ impl<'a> Lowering<'a> {
 
         self.lowered.insert(&attention.name);
         let input = self.read(input);
-        // In bf16 whatever the step's precision: so small a product is bound by its start.
         let factor = self.query_factor(&node.name).map(f32::to_bits);
+        // In bf16 whatever the step's precision: so small a product is bound by its start.
         let weight =
             Weight { gain: input.gain.clone(), factor, dealt: true, ..Weight::of(weights) };
         let at = self.constant(Constant::Weight(weight.clone()));
