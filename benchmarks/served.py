@@ -8,6 +8,7 @@ import re
 import statistics
 import subprocess
 import time
+import traceback
 import urllib.request
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -32,11 +33,28 @@ def report(name: str, figures: Figures) -> Figures:
     return figures
 
 
+@contextmanager
+def keep_going(name: str) -> Iterator[None]:
+    """Reports a part's failure as its result, so that the later parts still run."""
+    try:
+        yield
+    except Exception as error:
+        traceback.print_exc()
+        report(name, {"error": f"{type(error).__name__}: {error}"})
+
+
 def get(address: str, path: str) -> str:
     """Fetches a page from a server on this machine, without any proxy."""
     direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
     with direct.open(f"http://{address}{path}") as response:
         return str(response.read().decode())
+
+
+def post(address: str, path: str, body: Figures) -> Figures:
+    """Sends JSON to a server on this machine, without any proxy."""
+    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    with direct.open(f"http://{address}{path}", json.dumps(body).encode(), 30) as response:
+        return dict(json.load(response))
 
 
 def metrics(address: str) -> dict[str, float]:

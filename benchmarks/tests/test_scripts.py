@@ -16,9 +16,11 @@ SCRIPTS = [
     "cpu_peers",
     "exported",
     "figures",
+    "flashrec",
     "in_process",
     "live_updates",
     "prompts",
+    "skipping",
     "torch_baseline",
     "transformer",
     "waits",
@@ -44,4 +46,6 @@ def test_each_import_is_required():
     statements = re.findall(r"^ *(?:import (\w+)|from (\w+)\S* import )", source, re.MULTILINE)
     modules = {"".join(names) for names in statements} - sys.stdlib_module_names
     assert "ctranslate2" in modules
+    # `python -m benchmarks.flashrec --help` says how to install these.
+    modules -= {"flashinfer", "flashrec", "triton"}
     assert modules - {"benchmarks", "recogem", "pytest", "yaml"} == set(required) - {"pyyaml"}

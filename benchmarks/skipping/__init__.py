@@ -1,0 +1,1 @@
+"""What the engine gains by skipping rows that cannot change an answer."""
