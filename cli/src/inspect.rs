@@ -5,7 +5,8 @@ use std::io::{self, Write};
 use anyhow::Result;
 use indicatif::HumanBytes;
 use recogem_contract::{FieldKind, Flow, Message, Parts, Plan, Policy};
-use recogem_engine_cpu::{Cached, Match, optimize};
+use recogem_engine::{Error, context_cache::Match};
+use recogem_engine_cpu::{Cpu, cached, optimize};
 use recogem_engine_cuda::{CatalogSize, Footprint, Target};
 use recogem_store::Reference;
 use recogem_version::{CatalogEntry, Outline};
@@ -55,12 +56,26 @@ pub async fn run(args: Args) -> Result<()> {
         });
         return Ok(writeln!(out, "{all:#}")?);
     }
-    summary(&mut out, &outline, &engines)?;
-    contexts(&mut out, &outline.plan)?;
+    let footprint = footprint(&outline);
+    summary(&mut out, &outline, &footprint, &engines)?;
+    contexts(&mut out, &outline.plan, footprint.ok())?;
     Ok(plan.contract.flows.iter().try_for_each(|flow| steps(&mut out, flow))?)
 }
 
-fn summary(out: &mut impl Write, outline: &Outline, engines: &[String]) -> io::Result<()> {
+fn footprint(Outline { manifest, plan, .. }: &Outline) -> Result<Footprint, Error> {
+    let catalog = &manifest.catalog;
+    let filterable =
+        recogem_runtime::needs_masks(!catalog.columns.kept.is_empty(), catalog.available);
+    let size = CatalogSize { edges: catalog.edges(), items: catalog.available, filterable };
+    recogem_engine_cuda::footprint(plan, &size, Target::HOPPER)
+}
+
+fn summary(
+    out: &mut impl Write,
+    outline: &Outline,
+    footprint: &Result<Footprint, Error>,
+    engines: &[String],
+) -> io::Result<()> {
     let (manifest, contract) = (&outline.manifest, &outline.plan.contract);
     let (tensors, catalog) = (&manifest.weights, &manifest.catalog);
     let parameters: u64 = tensors.values().map(|t| t.blob.size / t.dtype.size() as u64).sum();
@@ -87,11 +102,8 @@ fn summary(out: &mut impl Write, outline: &Outline, engines: &[String]) -> io::R
     }
     prompts(out, &outline.policy)?;
     writeln!(out, "max batch  {}", contract.max_batch)?;
-    let filterable =
-        recogem_runtime::needs_masks(!catalog.columns.kept.is_empty(), catalog.available);
-    let size = CatalogSize { edges: catalog.edges(), items: catalog.available, filterable };
-    match recogem_engine_cuda::footprint(&outline.plan, &size, Target::HOPPER) {
-        Ok(all @ Footprint { weights, catalog, arena }) => {
+    match *footprint {
+        Ok(all @ Footprint { weights, catalog, arena, .. }) => {
             let [all, weights, catalog, arena] =
                 [all.total(), weights, catalog, arena].map(|bytes| HumanBytes(bytes as u64));
             writeln!(
@@ -99,7 +111,7 @@ fn summary(out: &mut impl Write, outline: &Outline, engines: &[String]) -> io::R
                 "on sm_90   {all}: {weights} of weights, {catalog} of catalog, {arena} to work in"
             )?;
         }
-        Err(why) => writeln!(out, "on sm_90   {why}")?,
+        Err(ref why) => writeln!(out, "on sm_90   {why}")?,
     }
     writeln!(
         out,
@@ -108,18 +120,27 @@ fn summary(out: &mut impl Write, outline: &Outline, engines: &[String]) -> io::R
     )
 }
 
-/// How many of the longest contexts fit the CPU engine's cache.
-fn contexts(out: &mut impl Write, plan: &Plan) -> Result<()> {
-    let Some(cached) = Cached::of(&optimize(plan)) else {
+/// How many of the longest contexts fit the cache of a CPU, and that of a card.
+fn contexts(out: &mut impl Write, plan: &Plan, footprint: Option<Footprint>) -> Result<()> {
+    const H100_BYTES: usize = 80 << 30;
+    let Some(on_cpu) = cached(&optimize(plan)) else {
         return Ok(writeln!(out, "contexts   not cached, since they cost little to compute")?);
     };
     let (limit, tokens) = (crate::device::context_cache()?, plan.contract.max_context());
-    let (fit, limit) = (limit / cached.bytes(tokens).max(1) as u64, HumanBytes(limit));
-    let by = if cached.by == Match::Prefix { "by prefix" } else { "whole" };
-    Ok(writeln!(
-        out,
-        "contexts   {fit} of {tokens} tokens fit a CPU's cache of {limit}, matched {by}"
-    )?)
+    let on_card = footprint.and_then(|footprint| {
+        let bytes = footprint.context_cache(plan, H100_BYTES, limit) as u64;
+        Some((footprint.cached?, bytes, "an 80 GB H100's"))
+    });
+    let on_cpu = (on_cpu, limit.unwrap_or(Cpu::CONTEXT_CACHE), "a CPU's");
+    for (cached, bytes, whose) in [on_cpu].into_iter().chain(on_card) {
+        let (fit, bytes) = (bytes / cached.bytes(tokens).max(1) as u64, HumanBytes(bytes));
+        let by = if cached.by == Match::Prefix { "by prefix" } else { "whole" };
+        writeln!(
+            out,
+            "contexts   {fit} of {tokens} tokens fit {whose} cache of {bytes}, matched {by}"
+        )?;
+    }
+    Ok(())
 }
 
 /// The slots, the top level's prompt, and those of the profiles that have their own.

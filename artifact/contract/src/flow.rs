@@ -42,6 +42,13 @@ pub struct Flow {
 }
 
 impl Flow {
+    /// Whether no survivor's key is above its parent's, and none decides the fate of a better one. A
+    /// search for `top_k` results may then drop the beams that are below the last of them.
+    pub fn has_floor(&self) -> bool {
+        let boost = self.steps[0].parts.boost;
+        self.steps.iter().all(|step| step.parts.boost == boost && step.parts.top_p.is_none())
+    }
+
     /// The name of the flow that a policy's top level describes.
     pub const DEFAULT: &str = "default";
 

@@ -3,8 +3,8 @@
 use std::fmt;
 
 use crate::{
-    BlasGemm, Operand, Target, Work,
-    layout::{Expected, Layout, OnDevice},
+    BlasGemm, Operand, Ptr, Target, Work,
+    layout::{Expected, Layout, OnDevice, device_struct},
     tile_map::TileMap,
 };
 
@@ -43,6 +43,24 @@ impl Call {
     /// Refuses a call that the target could not launch.
     pub fn check(&self, target: Target) -> Result<(), String> {
         self.launches().iter().try_for_each(|launch| launch.check(target))
+    }
+
+    /// Lets the call leave out its rows from the `u32` at `count` on, if its kernel can.
+    pub fn on_live_rows(mut self, count: Ptr) -> Self {
+        let launches = match &mut self {
+            Call::Kernel(launch) => std::slice::from_mut(launch),
+            Call::Choice(ways) => ways,
+            Call::Blas(_) => &mut [],
+        };
+        for arg in launches.iter_mut().flat_map(|launch| &mut launch.args) {
+            if let Arg::Bytes(bytes, layout) = arg
+                && (*layout == RowCount::LAYOUT
+                    || layout.members().next().is_some_and(|first| first.2 == RowCount::LAYOUT))
+            {
+                count.write(&mut bytes[..Ptr::LAYOUT.size]);
+            }
+        }
+        self
     }
 
     /// Equal for calls that do the same work at any addresses.
@@ -169,6 +187,19 @@ impl Launch {
             )),
         }
     }
+}
+
+device_struct! {
+    pub(crate) struct RowCount {
+        count: Option<Ptr>,
+        all: usize,
+    }
+}
+
+/// The argument that gives a kernel its number of rows, which [`Call::on_live_rows`] can lower. It
+/// may also be the first member of an argument.
+pub(crate) fn row_count(all: usize) -> RowCount {
+    RowCount { count: None, all }
 }
 
 #[derive(Debug, Clone)]

@@ -44,6 +44,7 @@ const HEADERS: &[(&str, &str)] = &headers![
     "select/candidates.cuh",
     "select/gumbel.cuh",
     "select/limits.cuh",
+    "select/live_rows.cuh",
     "select/pool.cuh",
     "select/survivor.cuh"
 ];

@@ -58,6 +58,11 @@ impl Pinned {
         unsafe { start.write_bytes(0, words) };
         Ok(Self { words: start, owner })
     }
+
+    /// Where kernels find the words. Under unified addressing that is where the host does.
+    pub fn ptr(&self) -> Ptr {
+        Ptr(self.words as u64)
+    }
 }
 
 impl Deref for Pinned {

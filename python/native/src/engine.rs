@@ -71,7 +71,7 @@ impl Engine {
     fn recommend<'py>(&self, request: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyAny>> {
         let (py, session) = (request.py(), self.session()?);
         let request = requests::read(request)?.map_err(refused)?;
-        let response = session.wait(py, answer(session.runtime(), request))?;
+        let response = session.wait_awake(py, answer(session.runtime(), request))?;
         responses::response(py, response.map_err(refused)?)
     }
 

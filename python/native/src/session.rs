@@ -1,7 +1,7 @@
 //! A runtime and its threads, as guests in a Python process.
 
 use std::{
-    mem,
+    hint, mem,
     pin::pin,
     process,
     sync::{
@@ -9,6 +9,7 @@ use std::{
         atomic::{AtomicBool, Ordering},
         mpsc::{self, Receiver, RecvTimeoutError},
     },
+    task::{Context, Poll, Wake, Waker},
     thread,
     time::{Duration, Instant},
 };
@@ -23,6 +24,8 @@ const SLICE: Duration = Duration::from_millis(50);
 /// A call may be stuck in its caller's iterator, or be the one whose signal handler closes the
 /// session. It then frees the model itself, when it returns.
 const LONGEST_WAIT_FOR_CALLS: Duration = Duration::from_secs(2);
+/// After so long, a thread's waking is under a hundredth of its wait.
+const LONGEST_SPIN: Duration = Duration::from_millis(5);
 /// These threads only read requests and write answers. Engines have their own.
 const MOST_THREADS: usize = 8;
 
@@ -46,6 +49,14 @@ pub fn refuse_fork() -> PyResult<()> {
 
 pub fn closed() -> PyErr {
     unable("the engine is closed")
+}
+
+struct Woken(AtomicBool);
+
+impl Wake for Woken {
+    fn wake(self: Arc<Self>) {
+        self.0.store(true, Ordering::Release);
+    }
 }
 
 pub struct Session {
@@ -97,6 +108,32 @@ impl Session {
                 Err(_) => py.check_signals()?,
             }
         }
+    }
+
+    /// As [`Session::wait`], for work that a card will soon have done. Sleeping and waking would
+    /// add about 50 µs.
+    pub fn wait_awake<T: Send>(
+        &self,
+        py: Python,
+        work: impl Future<Output = T> + Send,
+    ) -> PyResult<T> {
+        let mut work = pin!(work);
+        let spin = || {
+            let (_inside, since) = (self.tasks().enter(), Instant::now());
+            let woken = Arc::new(Woken(true.into()));
+            let waker = Waker::from(woken.clone());
+            while since.elapsed() < LONGEST_SPIN {
+                if woken.0.swap(false, Ordering::Acquire)
+                    && let Poll::Ready(done) = work.as_mut().poll(&mut Context::from_waker(&waker))
+                {
+                    return Some(done);
+                }
+                hint::spin_loop();
+            }
+            None
+        };
+        let spun = self.runtime().can_spin().then(|| py.detach(spin)).flatten();
+        spun.map_or_else(|| self.wait(py, work), Ok)
     }
 
     /// Frees the model. Calls that are under way fail, and this waits for them to return, since

@@ -52,16 +52,17 @@ impl Batch {
 
     /// The sizes that a card runs it in. Candidates that fill several searches run with other
     /// requests' or alone, and what is left of them after whole batches runs last.
-    pub fn sizes(&self, contract: &Contract) -> Vec<BatchSize> {
+    pub fn sizes(&self, contract: &Contract, narrow: bool) -> Vec<BatchSize> {
         let (tokens, most) = (self.tokens(contract), contract.max_batch);
         if self.sids.is_empty() {
-            return vec![BatchSize { queries: self.queries.len(), tokens }];
+            return vec![BatchSize { queries: self.queries.len(), tokens, narrow }];
         }
         let together = self.sids.iter().map(SidTree::searches).sum::<usize>().min(most);
         let alone = self.queries.iter().zip(&self.sids).map(|(query, sids)| BatchSize {
             queries: sids.searches() % most,
             tokens: query.token_count(contract),
+            narrow,
         });
-        alone.chain([BatchSize { queries: together, tokens }]).collect()
+        alone.chain([BatchSize { queries: together, tokens, narrow }]).collect()
     }
 }

@@ -88,7 +88,8 @@ impl Staged {
             files => files.iter().flat_map(|file| repeat(file).zip(&batches)).map(real).collect(),
         };
         let turns = points.iter().flat_map(|point| &point.turns);
-        let sizes = HashSet::<BatchSize>::from_iter(turns.flat_map(|turn| turn.sizes(contract)));
+        let sizes = turns.flat_map(|turn| turn.sizes(contract, !sweep.requests.is_empty()));
+        let sizes = HashSet::<BatchSize>::from_iter(sizes);
         let model = device.stage_for(artifacts, &Vec::from_iter(sizes))?;
         Ok(Self { plan: artifacts.plan.clone(), model, points })
     }

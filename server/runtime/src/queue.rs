@@ -6,13 +6,18 @@
 
 use std::{
     collections::VecDeque,
+    hint, mem,
     panic::{AssertUnwindSafe, catch_unwind},
-    sync::{Arc, mpsc},
+    sync::{
+        Arc,
+        atomic::{AtomicUsize, Ordering::Relaxed},
+        mpsc,
+    },
     thread,
     time::{Duration, Instant},
 };
 
-use parking_lot::{Condvar, Mutex};
+use parking_lot::{Condvar, Mutex, MutexGuard};
 use recogem_api::TRACE_TARGET as TARGET;
 use recogem_engine::{Device, Query, Ranking, Scoring, SidTree};
 use tokio::sync::oneshot;
@@ -28,6 +33,8 @@ use crate::{
 
 /// How often a waiting request checks whether the engine hangs.
 const HANG_CHECK: Duration = Duration::from_millis(250);
+/// How long a card's engine thread stays awake for a job. Waking it takes about a third of that.
+const LINGER: Duration = Duration::from_micros(150);
 
 /// Dropping it ends the engine thread.
 pub(crate) struct Queue(Arc<Shared>);
@@ -35,6 +42,10 @@ pub(crate) struct Queue(Arc<Shared>);
 struct Shared {
     state: Mutex<State>,
     arrived: Condvar,
+    /// How many jobs have arrived, which an engine thread that lingers watches.
+    arrivals: AtomicUsize,
+    /// See [`Queue::can_spin`].
+    spins: bool,
     metrics: Arc<Metrics>,
     timeouts: Timeouts,
 }
@@ -110,6 +121,9 @@ impl Queue {
                 ..State::default()
             }),
             arrived: Condvar::new(),
+            arrivals: AtomicUsize::new(0),
+            spins: device.memory().is_some()
+                && thread::available_parallelism().is_ok_and(|cores| cores.get() > 2),
             metrics,
             timeouts,
         });
@@ -151,7 +165,17 @@ impl Queue {
         let crowded = state.admission.is_crowded(state.waiting());
         state.admission.note_admitted();
         state.tickets += 1;
+        drop(state);
+        // The engine's thread wakes while the query is made.
+        if self.0.spins {
+            self.0.arrived.notify_one();
+        }
         Ticket { queue: self, crowded }
+    }
+
+    /// Whether a thread may wait by spinning: a card does the work, and there are cores to spare.
+    pub fn can_spin(&self) -> bool {
+        self.0.spins
     }
 
     pub fn waiting(&self) -> usize {
@@ -203,6 +227,7 @@ impl Ticket<'_> {
             state.jobs.push_back(job);
         }
         drop(self);
+        queue.0.arrivals.fetch_add(1, Relaxed);
         queue.0.arrived.notify_one();
         loop {
             if let Ok(reply) = tokio::time::timeout(HANG_CHECK, &mut ranking).await {
@@ -241,15 +266,30 @@ impl Shared {
         self.metrics.abandoned.inc_by((before - state.jobs.len()) as u64);
     }
 
+    /// Spins until a job arrives, or for [`LINGER`].
+    fn linger(&self, state: &mut MutexGuard<State>) {
+        let (seen, since) = (self.arrivals.load(Relaxed), Instant::now());
+        MutexGuard::unlocked(state, || {
+            while self.arrivals.load(Relaxed) == seen && since.elapsed() < LINGER {
+                hint::spin_loop();
+            }
+        });
+    }
+
     /// The oldest job, and the next oldest that can run with it.
     fn next_batch(&self) -> Option<Vec<Job>> {
         let mut state = self.state.lock();
+        let mut lingers = self.spins;
         let first = loop {
-            self.drop_abandoned(&mut state);
             match state.jobs.pop_front() {
+                Some(job) if job.reply.is_closed() => _ = self.metrics.abandoned.inc(),
                 Some(job) => break job,
                 None if state.closed => return None,
-                None => self.arrived.wait(&mut state),
+                None if mem::take(&mut lingers) => self.linger(&mut state),
+                None => {
+                    self.arrived.wait(&mut state);
+                    lingers = self.spins;
+                }
             }
         };
         let (staged, flow, scores) = (first.staged.clone(), first.flow, first.sids.is_some());
@@ -258,7 +298,10 @@ impl Shared {
         while weight < most
             && let Some(job) = state.jobs.get(next)
         {
-            if Arc::ptr_eq(&job.staged, &staged)
+            if job.reply.is_closed() {
+                self.metrics.abandoned.inc();
+                state.jobs.remove(next);
+            } else if Arc::ptr_eq(&job.staged, &staged)
                 && job.flow == flow
                 && job.sids.is_some() == scores
                 && weight + job.weight <= most

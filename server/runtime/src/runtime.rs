@@ -197,6 +197,12 @@ impl Runtime {
         self.0.device.name()
     }
 
+    /// Whether a caller may spin while it waits for an answer: a card does the work, and there are
+    /// cores to spare.
+    pub fn can_spin(&self) -> bool {
+        self.0.queue.can_spin()
+    }
+
     /// Whether the server wants traffic.
     pub fn is_ready(&self) -> bool {
         let wanted = {

@@ -12,6 +12,9 @@ pub fn attention(rig: &Rig) -> Vec<Line> {
             random(rig, rows, heads * head_dim, (head_dim as f32).powf(-0.5)),
             random(rig, batch * len, groups * head_dim, 1.0),
         );
+        let spans = |each: usize| {
+            rig.raw(&Vec::from_iter((0..batch).map(|r| [r, r + 1].map(|r| (r * each) as u32))))
+        };
         let attention = Attention {
             projection: None,
             queries,
@@ -21,8 +24,8 @@ pub fn attention(rig: &Rig) -> Vec<Line> {
             batch,
             values: if heads == 16 { random(rig, keys.rows, keys.width, 1.0) } else { keys },
             scale: std::f32::consts::LN_2,
-            spans: rig
-                .raw(&Vec::from_iter((0..batch).map(|r| [r, r + 1].map(|r| (r * len) as u32)))),
+            spans: spans(len),
+            query_spans: spans(rows / batch),
             runs: 1,
             max_len: len,
             bias: None,

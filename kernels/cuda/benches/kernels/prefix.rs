@@ -92,6 +92,7 @@ impl Case {
             head_dim: self.head_dim,
             scale: (self.head_dim as f32).powf(-0.5),
             spans: words(rig, (0..self.rows).flat_map(|r| [r, r + 1]).map(|r| r * self.prefix)),
+            query_spans: words(rig, (0..self.rows).flat_map(|r| [r, r + 1])),
             batch: self.rows,
             runs: 1,
             max_len: self.prefix,

@@ -23,9 +23,13 @@ pub fn selection(rig: &Rig) -> Vec<Line> {
     let line = |(batch, rows, kept): (usize, usize, usize)| {
         // A beam's probability falls as one over its rank.
         let score = |row: usize| -((1 + row % rows) as f32).ln();
-        let beam = |row| [score(row).to_bits(), 0, 0, 0, 0, 0, CODES as u32, 0, 0, 0, 0, 0, 0, 0];
+        let beam = |row| {
+            [score(row).to_bits(), 0, 0, 0, 0, 0, CODES as u32, 0, 0, 0, 0, 0, 0, row as u32, 0]
+        };
         let mut rules = vec![0; Rules::words(3)];
-        Rules { beam: u32::MAX, ..Rules::default() }.write(&mut rules);
+        Rules { beam: u32::MAX, ..Rules::default() }.write(3, &mut rules);
+        let header = rig.raw(&vec![0u32; LiveRows::header_words(batch)]);
+        let live = LiveRows { header, table: rig.poison(16 * batch * kept), step: 2 };
         let selection = Selection {
             logits: Matrix::new(logits, batch * rows, CODES),
             summaries: None,
@@ -35,6 +39,8 @@ pub fn selection(rig: &Rig) -> Vec<Line> {
                 step: 1,
                 echo: false,
             },
+            live: LiveRows { table: rig.poison(12 * batch * rows), step: 1, ..live },
+            requests: batch,
             rows,
             kept,
             codes: CODES,
@@ -47,8 +53,9 @@ pub fn selection(rig: &Rig) -> Vec<Line> {
             rules: rig.raw(&rules.repeat(batch)),
             lists: Ptr::default(),
             kept_before: 0,
-            last: false,
-            survivors: rig.poison(60 * batch * kept),
+            next: Some(NextStep { beams: rig.poison(64 * batch * kept), live, rows: kept }),
+            outputs: (rig.poison(4 * batch * Report::words(3)), Report::words(3)),
+            keys: (Ptr::default(), kept),
             scratch: Ptr::default(),
         };
         let calls = Selection { scratch: rig.poison(selection.scratch_bytes()), ..selection }

@@ -136,6 +136,14 @@ DEVICE u32 sum_through_lane(u32 x) {
   return x;
 }
 
+// The rows of a kernel's values. In a step of the search only the first are live, and the rest may hold anything.
+// Their count is final before any kernel of the step starts, so it may be read before `await_inputs`.
+struct RowCount {
+  const u32* count;  // null if all are live
+  u32 all;
+  DEVICE u32 live() const { return count ? __ldcg(count) : all; }
+};
+
 // The position that lies `step` after the last token of a request's context. A request that only pads a batch has none.
 DEVICE u32 position_after(const u32* spans, u32 request, u32 step) {
   return max(spans[2 * request + 1] - spans[2 * request] + step, 1u) - 1;
@@ -162,4 +170,11 @@ DEVICE void await_inputs() {
 DEVICE void begin() {
   launch_dependents();
   await_inputs();
+}
+
+// The same, and gives the number of live rows.
+DEVICE u32 begin(RowCount rows) {
+  u32 live = rows.live();
+  begin();
+  return live;
 }

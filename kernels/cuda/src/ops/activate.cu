@@ -1,8 +1,8 @@
 // Copies rows, through an activation or a gate, to the same rows of `out` or to the listed ones.
 #include "activation.cuh"
 
-extern "C" __global__ void activate(Matrix out, Matrix in, const u32* destinations, u32 rows) {
-  begin();
+extern "C" __global__ void activate(Matrix out, Matrix in, const u32* destinations, RowCount count) {
+  u32 rows = begin(count);
   u64 row = thread_index() / VECS;
   u32 column = thread_index() % VECS * 8;
   if (row >= rows) return;

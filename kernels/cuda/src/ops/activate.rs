@@ -1,7 +1,7 @@
 use super::Activation;
 use crate::{
     Call, Matrix, Ptr,
-    call::{args, kernel},
+    call::{args, kernel, row_count},
 };
 
 /// The kernels' `ACTIVATION`: its enumerator in `activation.cuh`, and that one's value.
@@ -38,6 +38,6 @@ impl Activate {
         let (vecs, activation) = (out.width.div_ceil(8), enumerator(activation));
         kernel!("activate", VECS = vecs, ACTIVATION = activation.1, GATED = gated)
             .expecting([activation])
-            .spread(input.rows * vecs, args![out, input, destinations, input.rows])
+            .spread(input.rows * vecs, args![out, input, destinations, row_count(input.rows)])
     }
 }

@@ -16,12 +16,12 @@ constexpr int STAGE = SHARED_KV ? TILE : 2 * TILE;
 constexpr int REACH = MAX_LEN + AFTER;
 constexpr int SHARED_BYTES = 2 * STAGE * sizeof(bf16);
 
-// Request r's context is rows `spans[r].x..spans[r].y`. Its queries are BEAMS rows, or if that is
-// zero the context's own. `bias` is [HEADS, 2 * REACH - 1], and beams stand AFTER positions past the context's last.
-// `scale` and `normalizers` are in base 2.
+// Request r's context is rows `spans[r].x..spans[r].y`, and `query_spans` gives its queries likewise: up to BEAMS
+// beams, or if that is zero its context's last tokens. `bias` is [HEADS, 2 * REACH - 1], and beams stand AFTER
+// positions past the context's last. `scale` and `normalizers` are in base 2.
 extern "C" __global__ void __launch_bounds__(THREADS)
-    attention(Matrix out, Matrix queries, Matrix keys, Matrix values, const uint2* spans, float* normalizers,
-              const float* bias, float scale) {
+    attention(Matrix out, Matrix queries, Matrix keys, Matrix values, const uint2* spans, const uint2* query_spans,
+              float* normalizers, const float* bias, float scale) {
   extern __shared__ Vec dynamic_shared[];
   bf16* tiles = reinterpret_cast<bf16*>(dynamic_shared);
   begin();
@@ -31,11 +31,14 @@ extern "C" __global__ void __launch_bounds__(THREADS)
   Run run(spans, blockIdx.z);
   int start = run.start;
   int len = run.end - start;
-  int count = (BEAMS ? BEAMS : len) * SHARE;
-  int first_row = BEAMS ? request * BEAMS : start;
+  int first_row = query_spans[request].x;
+  int rows = query_spans[request].y - first_row;
+  int count = rows * SHARE;
+  // The tokens before the first that is a query.
+  int before = len - rows;
   int block_first = blockIdx.x * WARPS * FRAGMENTS * 16;
   if (block_first >= count) return;
-  int visible = CAUSAL ? min(len, (block_first + WARPS * FRAGMENTS * 16 - 1) / SHARE + 1) : len;
+  int visible = CAUSAL ? min(len, before + (block_first + WARPS * FRAGMENTS * 16 - 1) / SHARE + 1) : len;
 
   auto fetch = [&](int key, int stage) {
     bf16* to = tiles + stage * STAGE;
@@ -46,13 +49,14 @@ extern "C" __global__ void __launch_bounds__(THREADS)
   };
   // With a SLIDING window, the first key that the token at a position sees.
   auto window_start = [](int position) { return max(position + 1 - WINDOW, 0); };
-  int first_key = SLIDING && CAUSAL ? window_start(block_first / SHARE) : 0;
+  int first_key = SLIDING && CAUSAL ? window_start(before + block_first / SHARE) / KEYS * KEYS : 0;
   if (visible) fetch(first_key, 0);
 
   // Rows past the last query repeat it, and are not stored.
   int warp_first = block_first + threadIdx.x / 32 * FRAGMENTS * 16;
   auto index = [&](int f, int r) { return warp_first + 16 * f + 8 * r + lane / 4; };
-  auto position = [&](int f, int r) { return min(index(f, r), count - 1) / SHARE; };
+  auto nth = [&](int f, int r) { return min(index(f, r), count - 1) / SHARE; };
+  auto position = [&](int f, int r) { return before + nth(f, r); };
   auto head = [&](int f, int r) { return group * SHARE + index(f, r) % SHARE; };
 
   u32 q[FRAGMENTS][DEPTH][4];
@@ -62,7 +66,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     for (int i = 0; i < 4 * DEPTH; ++i) {
       int r = i % 2;
       int c = i / 2 * 8;
-      const bf16* from = queries.at(first_row + position(f, r), head(f, r) * HEAD_DIM + c + lane % 4 * 2);
+      const bf16* from = queries.at(first_row + nth(f, r), head(f, r) * HEAD_DIM + c + lane % 4 * 2);
       q[f][i / 4][i % 4] = c < HEAD_DIM ? *reinterpret_cast<const u32*>(from) : 0;
     }
   }
@@ -104,7 +108,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
           scores[f][i] = fmaf(scores[f][i], scale, added * LOG2E);
         }
       }
-      if (key + KEYS > (CAUSAL ? warp_first / SHARE : len)) {
+      if (key + KEYS > (CAUSAL ? before + warp_first / SHARE : len)) {
         auto limit = [&](int r) { return (CAUSAL ? position(f, r) + 1 : len) - key; };
         Softmax<>::mask(scores[f], {limit(0), limit(1)});
       }
@@ -140,6 +144,8 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     }
   }
 
+  // It is loaded again, which frees a register during the loop.
+  first_row = __ldcg(&query_spans[request].x) + blockIdx.z % RUNS * (gridDim.z / RUNS * BEAMS);
   UNROLL
   for (int f = 0; f < FRAGMENTS; ++f) {
     UNROLL
@@ -150,7 +156,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
       for (int i = 0; i < ceil_div(HEAD_DIM, 32); ++i)
         result[i] = gather_row(output[f], r, i, ACTIVATION ? 1.f : inverse);
       if (index(f, r) >= count) continue;
-      u64 row = (RUNS > 1 ? blockIdx.z * BEAMS : first_row) + position(f, r);
+      u64 row = first_row + nth(f, r);
       if (!ACTIVATION && normalizers && lane % 4 == 0) normalizers[row * HEADS + head(f, r)] = normalizer;
       UNROLL
       for (int i = 0; i < ceil_div(HEAD_DIM, 32); ++i) {

@@ -16,9 +16,10 @@ use crate::{
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Queries {
-    /// This many rows for each request.
+    /// Up to this many rows for each request.
     Beams(usize),
-    /// A row for each context token.
+    /// A row for each context token, or if `causal` for each of its last. A token's result is the same
+    /// to the bit whichever others are queries too.
     Tokens { causal: bool },
 }
 
@@ -47,6 +48,8 @@ pub struct Attention {
     /// Two `u32` for each request: the first row of its context, and the end. Requests whose queries
     /// are beams may share a context.
     pub spans: Ptr,
+    /// Likewise, the rows of its queries.
+    pub query_spans: Ptr,
     pub batch: usize,
     /// No context is longer.
     pub max_len: usize,
@@ -111,12 +114,13 @@ impl Attention {
 
     /// The most tokens that the batch can have.
     fn tokens(&self) -> usize {
-        self.keys.rows.min(self.batch * self.max_len)
+        let rows = if let Queries::Beams(_) = self.kind { self.keys } else { self.queries }.rows;
+        rows.min(self.batch * self.max_len)
     }
 
     fn work(&self) -> Work {
         let Self { queries, keys, values, max_len, out, .. } = *self;
-        let (len, tokens) = (max_len.min(keys.rows), self.tokens());
+        let (len, tokens) = (max_len.min(self.tokens()), self.tokens());
         let visible =
             (len >> u8::from(self.kind == Queries::Tokens { causal: true })).min(self.max_keys());
         let stored = (tokens * keys.width) << u8::from(keys != values);
@@ -153,7 +157,8 @@ impl Attention {
     }
 
     fn portable(self, out: Matrix) -> Call {
-        let Self { queries, keys, values, head_dim, spans, normalizers, bias, .. } = self;
+        let Self { queries, keys, values, head_dim, spans, query_spans, normalizers, bias, .. } =
+            self;
         let (groups, same) = (keys.width / head_dim, keys == values);
         let tile = if head_dim > 128 || self.max_len <= 32 { 32 } else { 64 };
         let activation = enumerator(self.activation);
@@ -177,7 +182,8 @@ impl Attention {
             KEYS = tile,
         );
         let shared = 2 * if same { 2 } else { 4 } * tile * (head_dim.next_multiple_of(16) + 8);
-        let args = args![out, queries, keys, values, spans, normalizers, bias, self.scale * LOG2_E];
+        let scale = self.scale * LOG2_E;
+        let args = args![out, queries, keys, values, spans, query_spans, normalizers, bias, scale];
         kernel.expecting([activation]).shared(shared).launch(self.portable_grid(), 128, args)
     }
 }

@@ -22,8 +22,8 @@ constexpr int LANE_ROWS = BEAMS && (PACKED ? SHARE : BEAMS) <= 8 ? 1 : 2;
 extern "C" __global__ void __launch_bounds__(128 * (WARPGROUPS + 1), 1)
     attention_hopper(Output<FP8> out, const __grid_constant__ TensorMap rows, const __grid_constant__ TensorMap weights,
                      const __grid_constant__ TensorMap keys, const __grid_constant__ TensorMap values,
-                     const uint2* spans, float* normalizers, Projection projection, float scale, u32 batch,
-                     u32 backwards, u32 evict_queries, u32 evict_keys) {
+                     const uint2* spans, const uint2* query_spans, float* normalizers, Projection projection,
+                     float scale, u32 batch, u32 backwards, u32 evict_queries, u32 evict_keys) {
   u32 query_tiles = aligned_shared();
   u32 key_tiles = query_tiles + QUERY_STAGES * QUERY_BYTES;
   Queries queries{query_tiles, {key_tiles + SPLIT * STAGES * KEY_BYTES}};
@@ -46,10 +46,10 @@ extern "C" __global__ void __launch_bounds__(128 * (WARPGROUPS + 1), 1)
   launch_dependents();
   auto each_work = [&](auto f) {
     for (u32 index = blockIdx.x; index < pieces; index += gridDim.x)
-      if (Work work(backwards ? pieces - 1 - index : index, spans); work.queries > 0) f(work);
+      if (Work work(backwards ? pieces - 1 - index : index, spans, query_spans, batch); work.queries > 0) f(work);
   };
 
-  // `spans` was uploaded before any kernel of the batch began.
+  // The spans were final before any kernel of the stage began.
   bool waited = false;
   if (warp >= 4 * WARPGROUPS) {
     give_registers<WARPGROUPS>();

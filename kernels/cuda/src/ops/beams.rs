@@ -10,8 +10,18 @@ use crate::{
 };
 
 /// The words between a beam's codes and its ancestors. Its key comes before its codes.
-const STATE: [&str; 9] =
-    ["TOKEN", "FIRST_EDGE", "CHILDREN", "TAIL", "END", "EXCLUDED", "EXCLUDED_END", "DRAW", "BEST"];
+const STATE: [&str; 10] = [
+    "TOKEN",
+    "FIRST_EDGE",
+    "CHILDREN",
+    "TAIL",
+    "END",
+    "EXCLUDED",
+    "EXCLUDED_END",
+    "DRAW",
+    "BEST",
+    "LIVE_ROW",
+];
 
 /// The state of the beams that enter a step, a row each.
 #[derive(Debug, Clone, Copy, Default)]
@@ -26,7 +36,6 @@ pub struct Beams {
 /// The one beam of a request in step 0. The default is dead, and nothing survives it.
 #[derive(Debug, Clone, Default)]
 pub struct Root {
-    pub token: u32,
     /// Its candidates.
     pub children: u32,
     /// How many items the catalog's trie has.
@@ -45,16 +54,6 @@ impl Beams {
         1 + levels
     }
 
-    /// The first beam's token, and the words to the next.
-    pub fn tokens(&self) -> (Ptr, usize) {
-        (self.ptr.offset(4 * (1 + self.levels)), self.words())
-    }
-
-    /// The first beam's ancestors from step `first` on, and the words to the next.
-    pub fn ancestors(&self, first: usize) -> (Ptr, usize) {
-        (self.ptr.offset(4 * (1 + self.levels + STATE.len() + first)), self.words())
-    }
-
     /// Has the compiler check that a kernel lays out these beams and their [`Rules`] as this file does.
     pub(super) fn expected_by(&self, mut kernel: Kernel) -> Kernel {
         kernel.expected.structs.push(RulesHead::LAYOUT);
@@ -68,19 +67,21 @@ impl Beams {
             ("BEAM_WORDS", self.words()),
             ("sizeof(Rules)", 4 * Rules::words(self.levels)),
             ("OFFSET_OF(Rules, prefix)", RulesHead::LAYOUT.size),
+            ("OFFSET_OF(Rules, widths)", RulesHead::LAYOUT.size + 4 * self.levels),
         ])
     }
 }
 
 impl Root {
-    pub fn write(&self, beam: &mut [u32]) {
-        let Self { token, children, items, ref excluded } = *self;
+    /// In step 0, a request's number is its live row.
+    pub fn write(&self, request: usize, beam: &mut [u32]) {
+        let Self { children, items, ref excluded } = *self;
         let (head, state) =
             beam.split_last_chunk_mut::<{ STATE.len() }>().expect("a beam has its state");
         head.fill(u32::MAX);
         head[0] = if children == 0 { f32::NEG_INFINITY } else { 0.0 }.to_bits();
         *state = STATE.map(|word| match word {
-            "TOKEN" => token,
+            "LIVE_ROW" => request as u32,
             "CHILDREN" => children,
             "END" => items,
             "EXCLUDED" => excluded.start,
@@ -124,6 +125,13 @@ pub struct Rules<'a> {
     pub given: bool,
     /// Most survivors of a step.
     pub beam: u32,
+    /// How many results its [`super::Report`] is for.
+    pub top_k: Option<usize>,
+    /// No survivor with a lower key goes on to another step.
+    pub floor: Option<f32>,
+    /// The most live rows after each level, or none for no limit. The last also holds for the suffix.
+    /// Survivors past them go no further.
+    pub widths: &'a [u32],
     pub seed: u32,
     /// Where its bits of seen tokens start among the batch's lists.
     pub seen: u32,
@@ -131,13 +139,15 @@ pub struct Rules<'a> {
 }
 
 device_struct! {
-    /// The prefix follows it.
+    /// The prefix and the widths follow it.
     struct RulesHead {
         mask: Option<Ptr>,
         boost_tree: Option<Ptr>,
         backpointers: Option<Ptr>,
         given: u32,
         beam: u32,
+        top_k: Option<usize>,
+        floor: f32,
         seed: u32,
         seen: u32,
         forced: usize,
@@ -146,15 +156,18 @@ device_struct! {
 
 impl Rules<'_> {
     pub fn words(levels: usize) -> usize {
-        (RulesHead::LAYOUT.size + 4 * levels).next_multiple_of(RulesHead::LAYOUT.align) / 4
+        (RulesHead::LAYOUT.size + 8 * levels).next_multiple_of(RulesHead::LAYOUT.align) / 4
     }
 
-    pub fn write(&self, words: &mut [u32]) {
+    pub fn write(&self, levels: usize, words: &mut [u32]) {
         let Self {
             filter: Filter { mask, boost_tree },
             backpointers,
             given,
             beam,
+            top_k,
+            floor,
+            widths,
             seed,
             seen,
             prefix,
@@ -166,11 +179,15 @@ impl Rules<'_> {
             backpointers,
             given: given.into(),
             beam,
+            top_k,
+            floor: floor.unwrap_or(f32::NEG_INFINITY),
             seed,
             seen,
             forced: prefix.len(),
         }
         .write(bytemuck::cast_slice_mut(head));
         codes[..prefix.len()].copy_from_slice(prefix);
+        codes[levels..2 * levels].fill(u32::MAX);
+        codes[levels..][..widths.len()].copy_from_slice(widths);
     }
 }

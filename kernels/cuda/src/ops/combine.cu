@@ -2,8 +2,8 @@
 #include "prepared.cuh"
 
 extern "C" __global__ void __launch_bounds__(256, 2)
-    combine(Matrix out, float* squares, Quantized out_fp8, Matrix residual, Matrix expert_rows, u32 rows) {
-  begin();
+    combine(Matrix out, float* squares, Quantized out_fp8, Matrix residual, Matrix expert_rows, RowCount count) {
+  u32 rows = begin(count);
   u64 row = thread_index() / 32;
   if (row >= rows) return;
   // Nothing is stored until all is read, so that the loads are in flight together.
@@ -21,5 +21,5 @@ extern "C" __global__ void __launch_bounds__(256, 2)
     });
   });
   each_vector([&](int v, u32 column) { out.store(row, column, x[v]); });
-  prepare_row(x, row, rows, squares, out_fp8);
+  prepare_row(x, row, count.all, squares, out_fp8);
 }

@@ -7,7 +7,7 @@
 use super::Routing;
 use crate::{
     Call, Matrix, Operand, Ptr, Quantized, Squares, Work,
-    call::{args, kernel},
+    call::{args, kernel, row_count},
     layout::{Layout, OnDevice, device_struct},
 };
 
@@ -89,7 +89,11 @@ impl Groups {
             NORMALIZE = normalize,
         )
         .expecting([("sizeof(Group)", GROUP_BYTES)])
-        .launch([threads.div_ceil(block), 1, 1], block, args![*self, counts, logits, bias])
+        .launch(
+            [threads.div_ceil(block), 1, 1],
+            block,
+            args![*self, counts, logits, bias, row_count(self.rows)],
+        )
     }
 
     /// Multiplies each tile by its expert's part of `w`, on any card. That of the `first` GEMM
@@ -157,6 +161,13 @@ pub fn combine(
     )
     .spread(
         32 * out.rows,
-        args![out, squares.map(|squares| squares.ptr), fp8, residual, expert_rows, out.rows],
+        args![
+            out,
+            squares.map(|squares| squares.ptr),
+            fp8,
+            residual,
+            expert_rows,
+            row_count(out.rows)
+        ],
     )
 }

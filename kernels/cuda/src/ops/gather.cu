@@ -6,13 +6,13 @@ constexpr int AT_ONCE = LOOKUPS == 1 ? 4 : 1;
 
 struct Lookup {
   Matrix table;
-  const u32* index;
+  const u32 *index, *spans;
   u32 index_stride, width, rows_each, step;
 
   // See `Index` in Rust.
   DEVICE u32 source(u32 row) const {
-    if (index_stride) return index[u64(row) * index_stride];
-    return index ? position_after(index, row / rows_each, step) : row / rows_each;
+    u32 own = index ? index[u64(row) * index_stride] : row / rows_each;
+    return spans ? position_after(spans, own, step) : own;
   }
 };
 
@@ -20,8 +20,8 @@ struct Lookups {
   Lookup lookup[LOOKUPS];
 };
 
-extern "C" __global__ void gather(Matrix out, u32 rows, const __grid_constant__ Lookups lookups) {
-  begin();
+extern "C" __global__ void gather(Matrix out, RowCount count, const __grid_constant__ Lookups lookups) {
+  u32 rows = begin(count);
   u64 row = thread_index() / 32;
   if (row >= rows) return;
   u32 lane = threadIdx.x % 32;

@@ -1,6 +1,6 @@
 use crate::{
     Call, Matrix, Ptr,
-    call::{Arg, args, kernel},
+    call::{Arg, args, kernel, row_count},
     layout::device_struct,
 };
 
@@ -20,13 +20,14 @@ pub enum Index {
     /// The table's rows in turn, each so many times.
     Repeated(usize),
     /// A beam's position, as in [`super::Positions::After`].
-    Position { spans: Ptr, beams: usize, step: usize },
+    Position { requests: (Ptr, usize), spans: Ptr, step: usize },
 }
 
 device_struct! {
     struct DeviceLookup as Lookup {
         table: Matrix,
         index: Ptr,
+        spans: Ptr,
         index_stride: usize,
         width: usize,
         rows_each: usize,
@@ -43,12 +44,12 @@ pub fn gather(lookups: &[Lookup], out: Matrix) -> Call {
         match index {
             Index::Listed(index, index_stride) => DeviceLookup { index, index_stride, ..blank },
             Index::Repeated(rows_each) => DeviceLookup { rows_each, ..blank },
-            Index::Position { spans, beams, step } => {
-                DeviceLookup { index: spans, rows_each: beams, step, ..blank }
+            Index::Position { requests: (index, index_stride), spans, step } => {
+                DeviceLookup { index, index_stride, spans, step, ..blank }
             }
         }
     };
     let listed = Arg::array(&Vec::from_iter(lookups.iter().map(on_device)));
     kernel!("gather", LOOKUPS = lookups.len(), ALIGNED = aligned)
-        .spread(32 * out.rows, args![out, out.rows, listed])
+        .spread(32 * out.rows, args![out, row_count(out.rows), listed])
 }

@@ -129,6 +129,9 @@ DEVICE void run_persistent(const Arguments& g, Mainloop mainloop) {
 extern "C" __global__ void __launch_bounds__(128 * (WARPGROUPS + 1), 1)
     gemm(const __grid_constant__ TensorMap a, const __grid_constant__ TensorMap w,
          const __grid_constant__ Arguments g) {
+  // A block whose one tile has no live row only keeps its place in the chain of kernels.
+  bool idle = !PERSISTENT && !Grouping::BY_EXPERT && blockIdx.x / CLUSTER >= Grouping::row_tiles(g);
+  bool is_last = blockIdx.x == gridDim.x - 1 && blockIdx.y == gridDim.y - 1;
   u32 stages = aligned_shared();
   u32 warp = warp_index();
   Ring<STAGES> ring{stages + TILE_BYTES};
@@ -147,14 +150,16 @@ extern "C" __global__ void __launch_bounds__(128 * (WARPGROUPS + 1), 1)
   // `BesideExperts` follows this kernel and waits for nothing, so it must not start until its own inputs are written.
   if (Grouping::GATHERS) await_inputs();
   launch_dependents();
+  // No kernel may end before the one before it has: the next waits only for this one.
+  if (idle && is_last) await_inputs();
+  if (idle) return;
   if (warp >= 4 * WARPGROUPS && !(WARM_ICACHE && warp == SPARE_WARP)) {
     if (!WARM_ICACHE) give_registers<WARPGROUPS, PRODUCER_REGISTERS>();
     u32 role = warp % 4;
     if (role < 2) write_row_factors<Epilogue>(g, factors_ring, role);
     if (Grouping::GATHERS && role >= 2) gather_tiles(w, g, stages, ring, role - 2);
     if (!Grouping::GATHERS && role == 3 && elected()) load_tiles(a, w, g, stages, ring);
-    // No kernel may end before the one before it has: the next waits only for this one.
-    if (!Grouping::DEPENDENT && blockIdx.x == gridDim.x - 1 && blockIdx.y == gridDim.y - 1) await_inputs();
+    if (!Grouping::DEPENDENT && is_last) await_inputs();
   } else {
     if (!WARM_ICACHE) take_registers<WARPGROUPS, PRODUCER_REGISTERS>();
     Mainloop mainloop(stages, ring, factors_ring, warp);

@@ -18,7 +18,7 @@ pub(super) use tiling::{SHARED_REST, SHARED_TILES, loaded_rows};
 use super::{Groups, Selection, activate};
 use crate::{
     Call, Kernel, Matrix, Operand, Ptr, Quantized, Squares, Target, Work,
-    call::{args, kernel},
+    call::{RowCount, args, kernel, row_count},
     layout::device_struct,
     padded,
     tile_map::TileMap,
@@ -51,14 +51,16 @@ pub struct Gemm<'a> {
     /// Whether nothing will read `a` again, so that L2 may evict it first.
     pub evict_first: bool,
     pub out: Option<Matrix>,
-    /// Its span is the result's columns in one tile.
+    /// How many spans the result's columns in one tile are cut into. A span is a multiple of 32.
+    pub spans: usize,
     pub out_fp8: Option<Quantized>,
-    /// With a part for each tile of columns.
+    /// With a part for each span.
     pub out_squares: Option<Squares>,
 }
 
 device_struct! {
     struct Arguments {
+        count: RowCount,
         a: Option<Quantized>,
         gathered: Option<Matrix>,
         w_magnitude: Option<Ptr>,
@@ -73,7 +75,6 @@ device_struct! {
         out_squares: Option<Ptr>,
         summaries: Option<Ptr>,
         groups: Option<Groups>,
-        rows: usize,
         backwards: bool,
         eps: Option<f32>,
         residual_eps: Option<f32>,
@@ -98,14 +99,16 @@ impl Gemm<'_> {
             backwards: false,
             evict_first: false,
             out: None,
+            spans: 1,
             out_fp8: None,
             out_squares: None,
         }
     }
 
-    /// A choice of `tilings`, which must all suit the outputs' spans.
-    pub fn among(self, tilings: &[Tiling], target: Target) -> Call {
-        Call::among(tilings.iter().map(|&tiling| Self { tiling, ..self }.call(target)))
+    /// A choice of `tilings`, each with its [`Gemm::spans`], which must all suit the outputs.
+    pub fn among(self, tilings: &[(Tiling, usize)], target: Target) -> Call {
+        let way = |&(tiling, spans)| Self { tiling, spans, ..self }.call(target);
+        Call::among(tilings.iter().map(way))
     }
 
     pub fn call(mut self, target: Target) -> Call {
@@ -179,6 +182,7 @@ impl Gemm<'_> {
             PREFIX = epilogue.attention().map_or(0, |attention| attention.earlier.len() + 1),
             OUT_BF16 = out.is_some(),
             OUT_FP8 = out_fp8.is_some(),
+            OUT_SPANS = self.spans,
             OUT_SQUARES = out_squares.is_some(),
             OUT_SUMS = out_squares.is_some_and(|squares| squares.sums),
             SUMMARY = epilogue.summaries().map_or(0, |_| Selection::SUMMARY),
@@ -218,7 +222,7 @@ impl Gemm<'_> {
             out_squares: out_squares.map(|squares| squares.ptr),
             summaries: epilogue.summaries(),
             groups: grouping.groups(),
-            rows: self.rows(),
+            count: row_count(self.rows()),
             backwards,
             eps,
             attention: epilogue.attention().map(QkvAttention::arguments),

@@ -2,9 +2,11 @@
 // one head of one beam.
 #include "attention/heads.cuh"
 
-extern "C" __global__ void join(Output<FP8> out, float* joined, Matrix partial, const float* normalizers, u32 rows) {
-  begin();
+extern "C" __global__ void join(Output<FP8> out, float* joined, Matrix partial, const float* normalizers,
+                                RowCount count) {
+  u32 rows = begin(count);
   auto [row, head, first, live] = HeadLane::of(blockIdx.x, rows);
+  if (!__any_sync(WARP, live)) return;
   u32 column = head * HEAD_DIM + first;
   Vec parts[RUNS];
   // The peak starts finite so that an empty context gives zeros and not NaNs.
@@ -13,7 +15,7 @@ extern "C" __global__ void join(Output<FP8> out, float* joined, Matrix partial, 
   float total = 0.f;
   UNROLL
   for (int run = 0; run < RUNS; ++run) {
-    u64 from = (row / BEAMS * RUNS + run) * BEAMS + row % BEAMS;
+    u64 from = u64(run) * count.all + row;
     parts[run] = partial.load(from, column);
     weights[run] = normalizers[from * HEADS + head];
     peak = fmaxf(peak, weights[run]);

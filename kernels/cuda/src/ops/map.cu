@@ -17,8 +17,8 @@ struct Arguments {
   Argument argument[ARGUMENTS];
 };
 
-extern "C" __global__ void map(Matrix out, const __grid_constant__ Arguments arguments, u32 rows) {
-  begin();
+extern "C" __global__ void map(Matrix out, const __grid_constant__ Arguments arguments, RowCount count) {
+  u32 rows = begin(count);
   u64 row = thread_index() / VECS;
   u32 first = thread_index() % VECS * 8;
   if (row >= rows) return;

@@ -3,7 +3,7 @@
 use super::{Formula, Function, Term};
 use crate::{
     Call, Kernel, Matrix, Ptr,
-    call::{Arg, args, kernel},
+    call::{Arg, args, kernel, row_count},
     layout::device_struct,
 };
 
@@ -23,8 +23,10 @@ pub fn map(formula: &Formula, inputs: &[Matrix], vectors: &[(Ptr, usize)], out: 
     let stretches = Vec::from_iter(widths.iter().map(|width| out.width / width));
     let kernel =
         kernel!("map", WIDTH = out.width, MATRICES = inputs.len(), ARGUMENTS = arguments.len());
-    Kernel { generated: source(formula, inputs.len(), &stretches), ..kernel }
-        .spread(out.rows * out.width.div_ceil(8), args![out, Arg::array(&arguments), out.rows])
+    Kernel { generated: source(formula, inputs.len(), &stretches), ..kernel }.spread(
+        out.rows * out.width.div_ceil(8),
+        args![out, Arg::array(&arguments), row_count(out.rows)],
+    )
 }
 
 fn source(formula: &Formula, matrices: usize, stretches: &[usize]) -> String {

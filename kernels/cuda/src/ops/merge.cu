@@ -8,7 +8,7 @@
 // A request that scores given SIDs names its survivors, and nothing is ranked.
 #include "layout.cuh"
 #include "select/limits.cuh"
-#include "select/survivor.cuh"
+#include "select/live_rows.cuh"
 
 // Peaks are read four at a time, as quads.
 constexpr int QUADS_EACH = ceil_div(SURVIVORS, 2 * THREADS);
@@ -202,20 +202,25 @@ DEVICE u32 select(const Candidates& c, u32 first_row) {
 
 // The entry of a given survivor, or zero if there is no such candidate.
 DEVICE u64 given_entry(const Candidates& c, u32 first_row, Backpointer given) {
-  bool exists = given.parent < ROWS && given.slot < max(c.beam(first_row + given.parent)[CHILDREN], 1u);
+  bool exists = given.parent < ROWS && c.real(first_row + given.parent, KEY) > -INF &&
+                given.slot < max(c.beam(first_row + given.parent)[CHILDREN], 1u);
   return exists ? entry_of(0.f, given.parent, given.slot) : 0;
 }
 
 // `kept_before` is where this step's backpointers start among a request's.
 extern "C" __global__ void __launch_bounds__(THREADS, 1)
-    merge(const __grid_constant__ Candidates c, u32* survivors, const u32* next_first, u32 kept_before) {
+    merge(const __grid_constant__ Candidates c, const __grid_constant__ Packing p, u32* survivors, u32 kept_before) {
   if (threadIdx.x == 0) pooled = listed = 0;
-  begin();
+  await_inputs();
   u32 first_row = blockIdx.x * ROWS;
   const Rules& rules = c.rules(first_row);
   u32 count = rules.given ? 0 : select(c, first_row);
-  u32* out = survivors + u64(blockIdx.x) * SURVIVORS * SURVIVOR_WORDS;
-  for (u32 rank = threadIdx.x; rank < SURVIVORS; rank += THREADS) {
+  u32* out = survivors + u64(blockIdx.x) * (LAST ? p.output_words : SURVIVORS * SURVIVOR_WORDS);
+  Held held[HELD] = {};
+  UNROLL
+  for (int i = 0; i < HELD; ++i) {
+    u32 rank = i * THREADS + threadIdx.x;
+    if (rank >= SURVIVORS) break;
     u64 entry = rank < count ? pool[rank] : 0;
     if (rules.given) entry = given_entry(c, first_row, rules.backpointers[kept_before + rank]);
     u32 row = entry ? row_of(entry) : 0;
@@ -223,6 +228,12 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
     if (rules.backpointers)
       rules.backpointers[kept_before + rank] = {entry ? row : NONE, slot,
                                                 entry ? c.logprob(first_row + row, slot) : 0.f};
-    write_survivor(c, next_first, first_row + row, slot, entry ? key_of(entry) : -INF, out, rank);
+    float key = entry && (LAST || key_of(entry) >= rules.floor) ? key_of(entry) : -INF;
+    Survivor survivor = write_survivor(c, p.firsts[0], first_row + row, slot, key, out, rank);
+    held[i] = {key, first_row + row, survivor.token, !LAST && key > -INF && p.needs_row(survivor)};
   }
+  if (LAST)
+    report_floor(p, rules.top_k, count);
+  else
+    pack_rows(c, p, held, out);
 }

@@ -6,8 +6,8 @@ constexpr int VECS = ceil_div(RUN, 8);
 #include "prepared.cuh"
 
 extern "C" __global__ void normalize(Matrix out, Matrix in, const float* gain, const float* bias, float eps,
-                                     float* out_squares, Quantized out_fp8, u32 rows) {
-  begin();
+                                     float* out_squares, Quantized out_fp8, RowCount count) {
+  u32 rows = begin(count);
   u64 run = thread_index() / LANES;
   u64 row = run / RUNS;
   u32 start = run % RUNS * RUN;
@@ -43,5 +43,5 @@ extern "C" __global__ void normalize(Matrix out, Matrix in, const float* gain, c
     });
     out.store(row, start + c, x[i]);
   }
-  if (PREPARES) prepare_row(x, row, rows, out_squares, out_fp8);
+  if (PREPARES) prepare_row(x, row, count.all, out_squares, out_fp8);
 }

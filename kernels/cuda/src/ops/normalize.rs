@@ -1,6 +1,6 @@
 use crate::{
     Call, Matrix, Ptr, Quantized, Squares,
-    call::{args, kernel},
+    call::{args, kernel, row_count},
 };
 
 /// An RMS norm.
@@ -56,7 +56,7 @@ impl Normalize {
             FP8 = out_fp8.is_some(),
         );
         let squares = out_squares.map(|squares| squares.ptr);
-        let args = args![out, input, gain, bias, eps, squares, out_fp8, input.rows];
+        let args = args![out, input, gain, bias, eps, squares, out_fp8, row_count(input.rows)];
         kernel.spread(input.rows * runs * lanes, args)
     }
 }
@@ -65,5 +65,5 @@ impl Normalize {
 pub fn prepare(input: Matrix, squares: Option<Squares>, fp8: Option<Quantized>) -> Call {
     let (sums, squares) = (squares.is_some_and(|s| s.sums), squares.map(|s| s.ptr));
     kernel!("prepare", VECS = input.width.div_ceil(8), SUMS = sums, FP8 = fp8.is_some())
-        .spread(32 * input.rows, args![input, squares, fp8, input.rows])
+        .spread(32 * input.rows, args![input, squares, fp8, row_count(input.rows)])
 }

@@ -73,7 +73,7 @@ DEVICE float normalize(const Candidates& c, const float2* summaries, u32 row) {
     float top = -INF;
     UNROLL
     for (u32 run = first; run < first + EACH; ++run) {
-      auto [peak, sum] = run < RUNS ? summaries[u64(row) * RUNS + run] : float2{-INF, 0.f};
+      auto [peak, sum] = run < RUNS ? summaries[u64(c.beam(row)[LIVE_ROW]) * RUNS + run] : float2{-INF, 0.f};
       normalizer.raise(peak);
       normalizer.sum += sum * normalizer.below_peak(peak);
       top = fmaxf(top, peak);
@@ -140,7 +140,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
   if (of.offset > -INF) {
     if (children || tail < SUFFIX) of.offset -= of.normalizer = normalize(c, summaries, row);
     if (!children && tail < SUFFIX)
-      of.offset += c.term(of, low(*c.logits.at(row, c.suffix[tail])), c.seen_from(row, c.suffix[tail]) & 1);
+      of.offset += c.term(of, c.logit_at(row, c.suffix[tail]), c.seen_from(row, c.suffix[tail]) & 1);
     if (BOOST) of.offset += ((children ? 0.f : c.parts.boost) - c.parts.earlier_boost) * c.real(row, BEST);
     if (SAMPLE) of.stream = mix(rules.seed);
     UNROLL

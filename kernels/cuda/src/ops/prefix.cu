@@ -18,9 +18,11 @@ struct Steps {
 // softmax spans both. `scale` and `normalizers` are in base 2.
 extern "C" __global__ void prefix(Output<FP8_SPAN != 0> out, Matrix queries, const __grid_constant__ Steps steps,
                                   const u32* ancestors, u32 ancestors_stride, Matrix context_output,
-                                  const float* normalizers, const float* bias, float scale, u32 rows, u32 backwards) {
-  begin();
+                                  const float* normalizers, const float* bias, float scale, RowCount count,
+                                  u32 backwards) {
+  u32 rows = begin(count);
   auto [row, head, first, live] = HeadLane::of(backwards ? gridDim.x - 1 - blockIdx.x : blockIdx.x, rows);
+  if (!__any_sync(WARP, live)) return;
   u32 column = head * HEAD_DIM + first;
   u32 shared_column = head / (HEADS / GROUPS) * HEAD_DIM + first;
 

@@ -3,7 +3,7 @@ use std::f32::consts::LOG2_E;
 use super::{Activation, activate::enumerator};
 use crate::{
     Call, Matrix, Operand, Ptr, Work,
-    call::{Arg, args, kernel},
+    call::{Arg, args, kernel, row_count},
     layout::device_struct,
 };
 
@@ -89,7 +89,7 @@ impl Prefix {
             normalizers,
             bias,
             scale * LOG2_E,
-            queries.rows,
+            row_count(queries.rows),
             backwards
         ];
         kernel.expecting([activation]).spread(queries.rows * heads * lanes, args).doing(work)

@@ -3,8 +3,8 @@
 
 constexpr int PADDED = ceil_div(WIDTH, 8) * 8;
 
-extern "C" __global__ void reduce(Matrix out, Matrix in, u32 rows) {
-  begin();
+extern "C" __global__ void reduce(Matrix out, Matrix in, RowCount count) {
+  u32 rows = begin(count);
   u64 row = thread_index() / LANES / PADDED;
   u32 column = thread_index() / LANES % PADDED;
   u32 lane = threadIdx.x % LANES;

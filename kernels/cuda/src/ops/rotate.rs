@@ -1,7 +1,7 @@
 use super::Norm;
 use crate::{
     Call, Matrix, Ptr,
-    call::{Arg, args, kernel},
+    call::{Arg, args, kernel, row_count},
     layout::device_struct,
 };
 
@@ -9,9 +9,9 @@ use crate::{
 pub enum Positions {
     /// A `u32` for each row.
     Listed(Ptr),
-    /// Each request has `beams` rows, `step` positions after the last token of its context.
-    /// `spans` is as in [`super::Attention`].
-    After { spans: Ptr, beams: usize, step: usize },
+    /// Each row stands `step` positions after the last token of its request's context. `requests`
+    /// is from [`super::LiveRows::requests`], and `spans` is as in [`super::Attention`].
+    After { requests: (Ptr, usize), spans: Ptr, step: usize },
 }
 
 /// Heads to rotate, after a norm of each. `out` may be `input`.
@@ -22,6 +22,8 @@ pub struct Rotated {
     /// Multiplies the result.
     pub factor: f32,
     pub out: Matrix,
+    /// As in [`super::Activate`].
+    pub destinations: Option<Ptr>,
 }
 
 /// Rotary positions.
@@ -40,6 +42,7 @@ device_struct! {
         input: Matrix,
         out: Matrix,
         gain: Option<Ptr>,
+        destinations: Option<Ptr>,
         eps: f32,
         factor: f32,
         first_head: u64,
@@ -49,18 +52,20 @@ device_struct! {
 impl Rotate<'_> {
     pub fn call(self) -> Call {
         let Self { parts, head_dim, turns, positions } = self;
-        let (positions, beams, step) = match positions {
-            Positions::Listed(positions) => (positions, 0, 0),
-            Positions::After { spans, beams, step } => (spans, beams, step),
+        let ((index, stride), spans, step) = match positions {
+            Positions::Listed(positions) => ((positions, 1), None, 0),
+            Positions::After { requests, spans, step } => (requests, Some(spans), step),
         };
         let (mut heads, mut listed) = (0, Vec::new());
-        for &Rotated { input, norm, factor, out } in parts {
+        for &Rotated { input, norm, factor, out, destinations } in parts {
             let (gain, eps) = norm.map_or((None, 0.0), |norm| (norm.gain, norm.eps));
-            listed.push(Tensor { input, out, gain, eps, factor, first_head: heads as u64 });
+            let first_head = heads as u64;
+            listed.push(Tensor { input, out, gain, destinations, eps, factor, first_head });
             heads += input.width / head_dim;
         }
         let (rows, lanes) = (parts[0].input.rows, (head_dim / 8).next_power_of_two());
-        kernel!("rotate", HEAD_DIM = head_dim, HEADS = heads, TENSORS = parts.len(), BEAMS = beams)
-            .spread(rows * heads * lanes, args![Arg::array(&listed), turns, positions, step, rows])
+        let args = args![Arg::array(&listed), turns, index, stride, spans, step, row_count(rows)];
+        kernel!("rotate", HEAD_DIM = head_dim, HEADS = heads, TENSORS = parts.len())
+            .spread(rows * heads * lanes, args)
     }
 }

@@ -82,7 +82,7 @@ DEVICE void cut_into_tiles(Groups groups, const u32* counts) {
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS)
-    route(Groups groups, u32* counts, Matrix logits, const float* bias) {
+    route(Groups groups, u32* counts, Matrix logits, const float* bias, RowCount count) {
   __shared__ u32 local[EXPERTS];
   auto each_expert = [](auto f) {
     NO_UNROLL
@@ -93,10 +93,10 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     if (BIAS) asm volatile("prefetch.global.L2 [%0];" ::"l"(bias + e));
   });
   __syncthreads();
-  begin();
+  u32 rows = begin(count);
   u32 row = thread_index() / LANES;
   u32 ranks[TOP_K];
-  bool leads = row < groups.rows && threadIdx.x % LANES == 0;
+  bool leads = row < rows && threadIdx.x % LANES == 0;
   bool alone = gridDim.x == 1;
   Choice chosen[TOP_K];
   choose(chosen, logits, bias, min(row, groups.rows - 1));

@@ -1,7 +1,7 @@
 //! Exact beam selection in two stages, `precut` and `merge`, fused with log-softmax, the catalog's
 //! constraint, a request's rules and the parts of a policy.
 
-use super::{Beams, Parts, Quota, parts::DeviceParts};
+use super::{Beams, LiveRows, Parts, Quota, Report, parts::DeviceParts};
 use crate::{
     Call, Matrix, Operand, Ptr, Target, Work,
     call::{args, kernel},
@@ -11,11 +11,11 @@ use crate::{
 /// What `precut` leaves for each beam. Its first word is what the beam's candidates' keys have in common.
 const ROW_BYTES: usize = 16;
 /// Covers `merge`'s list of chunks and its sort's counters.
-const MERGE_STATIC_SHARED: usize = 29 << 10;
+const MERGE_STATIC_SHARED: usize = 30 << 10;
 
 /// Where a beam's candidates come from.
 #[derive(Debug, Clone, Copy)]
-pub enum Children {
+pub enum Children<'a> {
     /// Every code. The next level has `next_codes`, or zero if there is none.
     All { next_codes: usize },
     /// This level's edges of the catalog.
@@ -24,8 +24,8 @@ pub enum Children {
         /// The rank of the first item under each.
         ranks: Ptr,
         boosts: Option<Boosts>,
-        /// Where each one's own edges start, if there is a next level.
-        next_first: Option<Ptr>,
+        /// For each later level, where the edges of each node start.
+        firsts: &'a [Ptr],
     },
 }
 
@@ -41,18 +41,21 @@ pub struct Boosts {
 }
 
 #[derive(Debug, Clone, Copy)]
-pub struct Selection {
-    /// `rows` for each request.
+pub struct Selection<'a> {
+    /// A row for each of `live`.
     pub logits: Matrix,
     /// For each [`Selection::SUMMARY`] logits, two f32: the highest, and the sum of exponentials below
     /// that. They are of no use with a temperature, or if `legal`.
     pub summaries: Option<Ptr>,
     pub beams: Beams,
+    pub live: LiveRows,
+    pub requests: usize,
+    /// The beams of each request.
     pub rows: usize,
     pub kept: usize,
     /// How many codes this level has; one in a step that only scores the suffix.
     pub codes: usize,
-    pub children: Children,
+    pub children: Children<'a>,
     /// Normalises over a beam's children, not over all its logits.
     pub legal: bool,
     /// Each code's column of the logits, or `u32::MAX` if it has none.
@@ -68,11 +71,40 @@ pub struct Selection {
     pub lists: Ptr,
     /// The sum of `kept` over the earlier steps, which is where this step's backpointers start.
     pub kept_before: usize,
-    pub last: bool,
-    /// `kept` for each request, best first: the next step's beams, or results if `last`.
-    pub survivors: Ptr,
+    /// `None` in the last step.
+    pub next: Option<NextStep>,
+    /// The first request's output, and the words to the next. It is a [`super::Report`], and then the
+    /// last step's survivors, best first.
+    pub outputs: (Ptr, usize),
+    /// Room for so many f32 for each request and each step but the last, which all steps share. No
+    /// step keeps more survivors.
+    pub keys: (Ptr, usize),
     /// [`Selection::scratch_bytes`] of it.
     pub scratch: Ptr,
+}
+
+/// Where a selection leaves its survivors.
+#[derive(Debug, Clone, Copy)]
+pub struct NextStep {
+    /// [`Selection::kept`] for each request, best first.
+    pub beams: Ptr,
+    pub live: LiveRows,
+    /// The most live rows of one request.
+    pub rows: usize,
+}
+
+device_struct! {
+    struct Packing {
+        table: Ptr,
+        next_header: Ptr,
+        next_table: Ptr,
+        outputs: Ptr,
+        keys: Ptr,
+        firsts: [Ptr; 16],
+        most: usize,
+        output_words: usize,
+        widest: usize,
+    }
 }
 
 device_struct! {
@@ -106,7 +138,7 @@ struct Chunks {
     threads: usize,
 }
 
-impl Selection {
+impl Selection<'_> {
     pub const SUMMARY: usize = 128;
 
     /// Enough chunks that the best `kept` candidates seldom share one, and no more.
@@ -130,16 +162,20 @@ impl Selection {
         Chunks { dense, run: (threads / count).max(1), count, threads }
     }
 
+    fn all_rows(&self) -> usize {
+        self.requests * self.rows
+    }
+
     fn rows_bytes(&self) -> usize {
-        ROW_BYTES * self.logits.rows
+        ROW_BYTES * self.all_rows()
     }
 
     fn peaks_bytes(&self) -> usize {
-        4 * self.logits.rows * self.chunks().count
+        4 * self.all_rows() * self.chunks().count
     }
 
     fn normalizers_bytes(&self) -> usize {
-        (4 * self.logits.rows).next_multiple_of(8)
+        (4 * self.all_rows()).next_multiple_of(8)
     }
 
     /// The size of one request's `Tallies`, in `limits.cuh`. Zero if the policy needs none.
@@ -151,8 +187,25 @@ impl Selection {
     }
 
     pub fn scratch_bytes(&self) -> usize {
-        let tallies = self.logits.rows / self.rows * self.tallies_bytes();
+        let tallies = self.requests * self.tallies_bytes();
         self.rows_bytes() + self.peaks_bytes() + self.normalizers_bytes() + tallies
+    }
+
+    fn packing(&self, later: &[Ptr]) -> Packing {
+        let next = self.next.map(|next| next.live).unwrap_or_default();
+        let mut firsts = Packing::default().firsts;
+        firsts[..later.len()].copy_from_slice(later);
+        Packing {
+            table: self.live.table,
+            next_header: next.header,
+            next_table: next.table,
+            outputs: self.outputs.0,
+            keys: self.keys.0,
+            firsts,
+            most: self.next.map_or(0, |next| next.rows),
+            output_words: self.outputs.1,
+            widest: self.keys.1,
+        }
     }
 
     pub fn calls(self, target: Target) -> [Call; 2] {
@@ -164,10 +217,10 @@ impl Selection {
             Some(_) if plain => (chunks.count / 4).next_power_of_two().clamp(32, 256),
             _ => chunks.threads,
         };
-        let (edges, boosts, next_first, next_codes) = match self.children {
-            Children::All { next_codes } => ([None; 2], None, None, next_codes),
-            Children::Catalog { codes, ranks, boosts, next_first } => {
-                ([Some(codes), Some(ranks)], boosts, next_first, 0)
+        let (edges, boosts, firsts, next_codes) = match self.children {
+            Children::All { next_codes } => ([None; 2], None, &[][..], next_codes),
+            Children::Catalog { codes, ranks, boosts, firsts } => {
+                ([Some(codes), Some(ranks)], boosts, firsts, 0)
             }
         };
         let shape = [
@@ -176,6 +229,7 @@ impl Selection {
             ("ROWS", rows),
             ("LOGITS", logits.width),
             ("CONSTRAIN", edges[0].is_some().into()),
+            ("LEGAL", self.legal.into()),
             ("MAPPED", self.columns.is_some().into()),
             ("SUFFIX", suffix.1),
             ("DENSE", chunks.dense.into()),
@@ -212,7 +266,6 @@ impl Selection {
 
         let precut = kernel!(
             "precut",
-            LEGAL = self.legal,
             MAX_SIBLINGS = parts.max_siblings().unwrap_or(0),
             SUMMARY = summaries.map_or(0, |_| Self::SUMMARY),
             THREADS = threads
@@ -226,7 +279,7 @@ impl Selection {
             "merge",
             SLOTS = self.codes,
             SURVIVORS = kept,
-            LAST = self.last,
+            LAST = self.next.is_none(),
             NEXT_CODES = next_codes,
             POOL = pool,
             MAX_CHILDREN = parts.max_children.unwrap_or(0),
@@ -242,19 +295,24 @@ impl Selection {
             kernel.shape.extend(shape);
             beams.expected_by(kernel).expecting([("sizeof(Row)", ROW_BYTES)])
         });
-        let result_words = if self.last {
+        let result_words = if self.next.is_none() {
             Beams::result_words(beams.levels)
         } else {
             Beams { step: beams.step + 1, ..beams }.words()
         };
-        let merge = merge.expecting([("SURVIVOR_WORDS", result_words), ("TALLIES_BYTES", tallies)]);
+        let merge = self
+            .live
+            .expected_by(merge)
+            .expecting([("SURVIVOR_WORDS", result_words), ("TALLIES_BYTES", tallies)]);
         let shared = 8 * pool + if global { 0 } else { tallies };
-        let merge_args = args![candidates, self.survivors, next_first, self.kept_before];
+        let results = self.outputs.0.offset(4 * Report::words(beams.step + 1));
+        let survivors = self.next.map_or(results, |next| next.beams);
+        let merge_args = args![candidates, self.packing(firsts), survivors, self.kept_before];
         [
             precut
-                .launch([logits.rows, 1, 1], threads, args![candidates, summaries])
+                .launch([self.all_rows(), 1, 1], threads, args![candidates, summaries])
                 .doing(Work::moving(summaries.is_none().then_some(Operand::Bf16(logits)))),
-            merge.shared(shared).launch([logits.rows / rows, 1, 1], 1024, merge_args),
+            merge.shared(shared).launch([self.requests, 1, 1], 1024, merge_args),
         ]
     }
 }

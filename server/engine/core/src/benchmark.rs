@@ -25,11 +25,13 @@ pub trait BenchModel: Model {
 }
 
 /// The size of a batch, which picks its CUDA graphs.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Hash)]
 pub struct BatchSize {
     pub queries: usize,
     /// The sum of [`Query::token_count`] over all queries.
     pub tokens: usize,
+    /// Whether its queries may want less than the flow's whole beam.
+    pub narrow: bool,
 }
 
 /// One launch of a kernel, and how long it took.

@@ -16,7 +16,7 @@
 
 mod backpointers;
 pub mod benchmark;
-mod context_cache;
+pub mod context_cache;
 mod error;
 mod query;
 mod rules;
@@ -73,7 +73,7 @@ pub trait Device: Send + Sync {
         None
     }
 
-    /// Where it keeps recent contexts in host memory, if it does.
+    /// Where it keeps recent contexts, if it does.
     fn context_cache(&self) -> Option<&dyn ContextCache> {
         None
     }

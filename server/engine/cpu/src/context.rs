@@ -3,14 +3,13 @@
 use std::{cell::RefCell, collections::HashMap, ops::Range};
 
 use recogem_contract::{Contract, Rows, Start};
-use recogem_engine::{Events, Query};
+use recogem_engine::{
+    Events, Query,
+    context_cache::{Cached, Match},
+};
 use recogem_kernels_cpu::{Folded, Span};
 
-use crate::{
-    context_cache::Contexts,
-    fused::Match,
-    reuse::{Cached, Reuse},
-};
+use crate::reuse::{Contexts, Reuse};
 
 /// Rows are packed: each request's follow the last one's, with no padding.
 pub struct Context<'a> {

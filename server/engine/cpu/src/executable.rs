@@ -3,13 +3,12 @@
 use std::{collections::HashMap, ops::Range, sync::Arc};
 
 use recogem_contract::{Contract, Rows};
-use recogem_engine::Query;
+use recogem_engine::{Query, context_cache::Cached};
 
 use crate::{
     context::{Context, Layout},
-    context_cache::Contexts,
     emit::{self, Emitter, Instruction},
-    reuse::Cached,
+    reuse::{Contexts, cached},
     value::Value,
 };
 
@@ -70,7 +69,7 @@ impl Executable {
             stages,
             carried,
             prefills_first_step: program.prefills_first_step,
-            cache: Cached::of(program).map(|cached| (contexts, cached)),
+            cache: cached(program).map(|cached| (contexts, cached)),
         }
     }
 

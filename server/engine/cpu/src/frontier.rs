@@ -8,7 +8,7 @@
 
 use std::collections::HashMap;
 
-use recogem_contract::{Flow, Parts};
+use recogem_contract::Parts;
 
 use crate::beams::{Survivor, Tree};
 
@@ -24,12 +24,6 @@ pub struct Frontier {
     width: usize,
     /// How many results are wanted, if the search looks for a floor.
     top_k: Option<usize>,
-}
-
-/// Whether no survivor's key is above its parent's, and none decides the fate of a better one.
-pub fn has_floor(flow: &Flow) -> bool {
-    let boost = flow.steps[0].parts.boost;
-    flow.steps.iter().all(|step| step.parts.boost == boost && step.parts.top_p.is_none())
 }
 
 impl Frontier {

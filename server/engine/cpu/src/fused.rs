@@ -1,5 +1,6 @@
 //! The operators that only this engine's passes make.
 
+use recogem_engine::context_cache::Match;
 use recogem_engine_stages::{Attention, Linear, Operator, Properties, ValueId, passes::TokenTable};
 
 pub type Program = recogem_engine_stages::Program<Fused>;
@@ -22,15 +23,6 @@ pub struct Resume {
     /// Its position among the program's `Resume` nodes.
     pub index: usize,
     pub by: Match,
-}
-
-/// What a context must have in common with a cached one.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Match {
-    /// Its first tokens, which serves a causal model.
-    Prefix,
-    /// All of its inputs.
-    Whole,
 }
 
 /// A step's attention to the context, with the projections before and after it.

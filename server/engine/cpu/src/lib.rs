@@ -16,7 +16,6 @@ mod allowed;
 mod beams;
 mod candidates;
 mod context;
-mod context_cache;
 mod emit;
 mod executable;
 mod footprint;
@@ -39,7 +38,7 @@ use std::{
     sync::{Arc, atomic::Ordering},
 };
 
-pub use fused::{Fused, Match};
+pub use fused::Fused;
 pub use passes::optimize;
 use rayon::{ThreadPool, ThreadPoolBuilder, prelude::*};
 use recogem_contract::Plan;
@@ -48,11 +47,11 @@ use recogem_engine::{
     benchmark::{BatchSize, BenchDevice, BenchModel},
 };
 use recogem_kernels_cpu::helped;
-pub use reuse::Cached;
+pub use reuse::cached;
 
 use crate::{
-    context_cache::Store, emit::Emitter, executable::Executable, groups::GROUP_ROWS,
-    search::BeamSearch, weights::Cache,
+    emit::Emitter, executable::Executable, groups::GROUP_ROWS, reuse::Store, search::BeamSearch,
+    weights::Cache,
 };
 
 thread_local! {

@@ -12,7 +12,7 @@ use crate::{
     beams::{Beam, Survivor, Tree},
     candidates::{Asked, Candidates},
     executable::Executable,
-    frontier::{Frontier, has_floor},
+    frontier::Frontier,
     payoff::{Payoff, Work},
     weights::Cache,
 };
@@ -42,7 +42,7 @@ impl BeamSearch {
             steps: (0..steps).map(|step| Candidates::new(artifacts, flow, step, cache)).collect(),
             items: artifacts.trie.items,
             rows: AtomicU64::new(0),
-            payoff: has_floor(flow).then(Payoff::default),
+            payoff: flow.has_floor().then(Payoff::default),
             plan,
         }
     }

@@ -13,7 +13,7 @@ use recogem_contract::{Digest, Dtype, Tensor};
 use recogem_engine::Artifacts;
 use recogem_kernels_cpu::{Packed, Rotary};
 
-use crate::context_cache::{Contexts, Store};
+use crate::reuse::{Contexts, Store};
 
 /// Holds nothing alive: a value is freed with the last version that uses it.
 struct Shared<K, V>(Mutex<HashMap<K, Weak<V>>>);

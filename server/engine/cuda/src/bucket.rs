@@ -5,6 +5,14 @@ use recogem_engine_stages::{Attention, StageKind};
 
 use crate::kernels::{Target, ops};
 
+/// The most that one run of the steps holds.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Size {
+    pub requests: usize,
+    /// The live rows of one request in any step.
+    pub width: usize,
+}
+
 /// One flow on one card, for batches of up to one size.
 #[derive(Clone, Copy)]
 pub struct Bucket<'a> {
@@ -13,12 +21,19 @@ pub struct Bucket<'a> {
     pub target: Target,
     /// Most requests.
     pub batch: usize,
+    /// Most live rows of one request.
+    pub width: usize,
 }
 
 impl Bucket<'_> {
-    /// The beams that enter a step, over all requests.
+    /// The most live rows of one request in a step.
+    pub fn rows(&self, step: usize) -> usize {
+        self.flow.steps[step].rows.min(self.width)
+    }
+
+    /// The rows of a step's values.
     pub fn beams(&self, step: usize) -> usize {
-        self.batch * self.flow.steps[step].rows
+        self.batch * self.rows(step)
     }
 
     /// Whether the wgmma kernel runs an attention's part over the context.

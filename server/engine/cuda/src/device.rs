@@ -2,14 +2,14 @@
 
 use std::{
     collections::HashMap,
-    sync::{Arc, Weak},
+    sync::{Arc, Weak, atomic::AtomicU64},
     time::Instant,
 };
 
 use parking_lot::Mutex;
-use recogem_contract::Digest;
+use recogem_contract::{Digest, Dtype};
 use recogem_engine::{
-    Artifacts, Device, Error, Model,
+    Artifacts, ContextCache, ContextUsage, Device, Error, Model,
     benchmark::{BatchSize, BenchDevice, BenchModel},
 };
 
@@ -17,7 +17,9 @@ use crate::{
     bundle::cubins,
     catalog::CatalogSize,
     constant::Constant,
+    context_cache::Contexts,
     error::failure,
+    floor::Floors,
     kernels::{self, Buffer, Gpu, KernelCache, Stream, Target, ops::Root},
     lane::Catalog,
     masks::{MaskCapacity, Masks},
@@ -38,6 +40,11 @@ pub struct Cuda {
     stream: Mutex<Stream>,
     shared: Mutex<Shared>,
     last_batch: LastBatch,
+    context_limit: Option<u64>,
+    /// The tokens that all contracts' caches have counted.
+    context_tokens: Arc<Mutex<ContextUsage>>,
+    /// Whether searches are narrowed even where that does not pay.
+    eager: bool,
 }
 
 /// A contract, and the sizes that its buckets are limited to.
@@ -49,6 +56,8 @@ struct Shared {
     workspaces: HashMap<WorkspaceKey, Weak<Workspace>>,
     constants: HashMap<Content, Weak<Buffer>>,
     masks: HashMap<MaskCapacity, Weak<Mutex<Masks>>>,
+    /// By the weights' digests, since a context is the same for any catalog.
+    contexts: HashMap<(WorkspaceKey, Vec<(Digest, Dtype)>), Weak<Contexts>>,
 }
 
 impl Cuda {
@@ -73,7 +82,30 @@ impl Cuda {
         let stream = Mutex::new(gpu.stream(true).map_err(failure)?);
         let (disk, shared, last_batch) =
             (KernelCache::from_env(), Mutex::default(), LastBatch::default());
-        Ok(Self { target: gpu.target, gpu, disk, stream, shared, last_batch })
+        let (target, context_limit, context_tokens, eager) =
+            (gpu.target, None, Arc::default(), false);
+        Ok(Self {
+            target,
+            gpu,
+            disk,
+            stream,
+            shared,
+            last_batch,
+            context_limit,
+            context_tokens,
+            eager,
+        })
+    }
+
+    /// Gives each contract's context cache so many bytes, or three quarters of the free memory if that
+    /// is less. With `None` it takes up to one quarter, as its contexts' size suggests.
+    pub fn with_context_cache(self, limit: Option<u64>) -> Self {
+        Self { context_limit: limit, ..self }
+    }
+
+    /// Counts a second pass as free, so that the searches of small models are narrowed too.
+    pub fn narrowing_eagerly(self) -> Self {
+        Self { eager: true, ..self }
     }
 
     /// Runs only the kernels that every card has.
@@ -110,12 +142,12 @@ impl Cuda {
         let masks = self.shared.lock().masks.get(&capacity).and_then(Weak::upgrade);
         let arena = known.as_ref().map_or(requirements.arena, |_| 0)
             + masks.as_ref().map_or(capacity.bytes(), |_| 0);
-        self.check_memory(
-            &stream,
-            artifacts,
-            missing.iter().map(|(constant, _)| *constant),
-            arena,
-        )?;
+        let check =
+            || self.check_memory(&stream, artifacts, missing.iter().map(|(c, _)| *c), arena);
+        if check().is_err() {
+            self.workspaces().iter().for_each(|workspace| workspace.close_cache());
+            check()?;
+        }
 
         let (warming, kernels) = match known {
             Some(_) => (Warming::Done, &requirements.first_kernels),
@@ -129,13 +161,14 @@ impl Cuda {
             self.shared.lock().constants.insert(content, Arc::downgrade(&buffer));
             constants.insert(constant.clone(), buffer);
         }
-        let workspace = known.map_or_else(
-            || {
-                Workspace::new(&self.gpu, &stream, requirements.clone(), self.last_batch.clone())
-                    .map(Arc::new)
-            },
-            Ok,
-        )?;
+        let new_workspace = || {
+            let floors = |&rows: &f32| Floors::new(if self.eager { 0.0 } else { rows });
+            let floors = requirements.pass_rows.iter().map(floors).collect();
+            let (plan, last_batch) = (artifacts.plan.clone(), self.last_batch.clone());
+            Workspace::new(&stream, plan, requirements.clone(), last_batch, floors).map(Arc::new)
+        };
+        let workspace = known.map_or_else(new_workspace, Ok)?;
+        capacity.mask().map_or(Ok(()), |mask| workspace.fit_masks(&self.gpu, mask))?;
         let masks =
             masks.map_or_else(|| Masks::new(&stream, capacity).map(|m| Arc::new(m.into())), Ok)?;
         self.shared.lock().masks.insert(capacity, Arc::downgrade(&masks));
@@ -155,12 +188,39 @@ impl Cuda {
             },
             compiled,
             graphs: Mutex::default(),
+            contexts: self.contexts(&key, artifacts, &workspace),
+            context_tokens: self.context_tokens.clone(),
+            rows: AtomicU64::default(),
         };
         staged.capture(&self.gpu, warming)?;
         self.shared.lock().workspaces.insert(key, Arc::downgrade(&workspace));
         let (upload, capture) = (uploaded - loaded, started.elapsed() - uploaded);
         tracing::info!(compiled, uploads, kernels = ?loaded, ?upload, ?capture, "staged on the card");
         Ok(staged)
+    }
+
+    fn workspaces(&self) -> Vec<Arc<Workspace>> {
+        self.shared.lock().workspaces.values().filter_map(Weak::upgrade).collect()
+    }
+
+    /// A version's part of the context cache.
+    fn contexts(&self, key: &WorkspaceKey, artifacts: &Artifacts, of: &Workspace) -> Arc<Contexts> {
+        let weights = artifacts.weights.values().map(|tensor| (tensor.digest, tensor.dtype));
+        let mut shared = self.shared.lock();
+        let known = shared.contexts.entry((key.clone(), weights.collect())).or_default();
+        let contexts = known.upgrade().unwrap_or_else(|| Arc::new(Contexts::new(&of.contexts)));
+        *known = Arc::downgrade(&contexts);
+        contexts
+    }
+
+    /// Versions come first, so a cache that finds no memory stays closed until the next staging.
+    fn open_caches(&self) {
+        let stream = self.stream.lock();
+        for workspace in self.workspaces() {
+            if let Err(error) = workspace.open_cache(&stream, self.context_limit) {
+                tracing::warn!(%error, "the context cache has no memory on the card");
+            }
+        }
     }
 
     /// A kernel's fault spoils the context, and every later wait on any of its streams fails. After
@@ -210,6 +270,10 @@ impl Device for Cuda {
         Ok(self.stage_for(artifacts, &[])?)
     }
 
+    fn context_cache(&self) -> Option<&dyn ContextCache> {
+        Some(self)
+    }
+
     fn memory(&self) -> Option<u64> {
         let shared = self.shared.lock();
         let arenas = shared
@@ -229,6 +293,16 @@ impl Device for Cuda {
     }
 }
 
+impl ContextCache for Cuda {
+    /// The contexts are on the card.
+    fn set_room(&self, _: u64) {}
+
+    fn usage(&self) -> ContextUsage {
+        let bytes = self.workspaces().iter().map(|of| of.contexts.usage().bytes).sum();
+        ContextUsage { bytes, ..*self.context_tokens.lock() }
+    }
+}
+
 impl BenchDevice for Cuda {
     fn stage_for(
         &self,
@@ -241,6 +315,7 @@ impl BenchDevice for Cuda {
             shared.workspaces.retain(|_, workspace| workspace.strong_count() > 0);
             shared.constants.retain(|_, buffer| buffer.strong_count() > 0);
             shared.masks.retain(|_, masks| masks.strong_count() > 0);
+            shared.contexts.retain(|_, contexts| contexts.strong_count() > 0);
             shared.workspaces.get(&key).and_then(Weak::upgrade)
         };
         let requirements = match &known {
@@ -248,6 +323,7 @@ impl BenchDevice for Cuda {
             None => Arc::new(Requirements::of(&artifacts.plan, self.target, sizes)?),
         };
         let staged = self.load(artifacts, key, requirements, known);
+        self.open_caches();
         Ok(Box::new(staged.map_err(|error| self.staging_failure(error))?))
     }
 }

@@ -14,7 +14,7 @@ use crate::{
     fused::{Op, Program},
     kernels::{
         Matrix,
-        ops::{Beams, Rules},
+        ops::{Beams, LiveRows, Rules},
     },
 };
 
@@ -31,6 +31,8 @@ pub enum List {
     Spans(usize),
     /// For each event or request of one of the contract's segments, the row of its first token.
     TokenRows(usize),
+    /// For each token that is computed, its row in the context's outputs, which also have the cached ones.
+    OutputRows,
 }
 
 impl List {
@@ -59,6 +61,7 @@ impl List {
         match self {
             Self::Positions(rows) | Self::Ages(rows) | Self::Requests(rows) => rows,
             Self::Spans(_) => Rows::Requests,
+            Self::OutputRows => Rows::Context,
             Self::TokenRows(segment) => {
                 let sequence = contract.segments().nth(segment).and_then(|(sequence, _)| sequence);
                 sequence.map_or(Rows::Requests, Rows::Sequence)
@@ -73,12 +76,14 @@ pub struct Inputs {
     /// The bucket: the most context tokens of the batch.
     pub tokens: usize,
     pub rules: usize,
-    /// Each request's first context token, and the end of its tokens.
+    /// Each request's first row among the tokens that are computed, and the end of its rows.
     pub spans: usize,
-    /// The same for the steps, where the pieces of one query's SIDs are requests that share its context.
+    /// The same in the context's outputs. The pieces of one query's SIDs are requests that share its context.
     pub step_spans: usize,
     /// Each request's beam of step 0.
     pub beams: usize,
+    /// The header and the table of step 0's [`LiveRows`].
+    pub live: [usize; 2],
     /// The end of what steps read.
     pub step_words: usize,
     pub sequences: Vec<Sequence>,
@@ -101,10 +106,13 @@ impl Inputs {
         let rules = reserve(batch * Rules::words(contract.levels.len()));
         let (step_spans, beams) =
             (reserve(2 * batch), reserve(batch * first_beams_shape(contract).words()));
+        let live = [LiveRows::header_words(batch), batch * LiveRows::default().words()];
+        let live = live.map(&mut reserve);
         let (step_words, spans) = (reserve(0), reserve(2 * batch));
         let sequences = Vec::from_iter(contract.inputs.iter().enumerate().map(|(index, input)| {
             let fitting = tokens.checked_div(contract.tokens_per_event(index));
-            let rows = fitting.unwrap_or(usize::MAX).clamp(1, batch * input.max_len);
+            // A GEMM of fewer rows adds up a norm's squares in another order.
+            let rows = fitting.unwrap_or(usize::MAX).max(64).min(batch * input.max_len);
             Sequence {
                 rows,
                 ids: reserve(rows * input.id_bounds.len()),
@@ -126,6 +134,7 @@ impl Inputs {
             spans,
             step_spans,
             beams,
+            live,
             step_words,
             sequences,
             lists,

@@ -1,26 +1,41 @@
 //! The buckets of a contract, and the part of its arena that every bucket sees at one address.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    iter::successors,
+};
 
 use recogem_contract::{Contract, Flow, Plan, Rows};
-use recogem_engine::{MAX_EXCLUDED, benchmark::BatchSize};
+use recogem_engine::{
+    MAX_EXCLUDED,
+    benchmark::BatchSize,
+    context_cache::{Cached, Match},
+};
 use recogem_engine_stages::ValueId;
 
 use crate::{
     backpointers,
-    bucket::has_context_attention,
+    bucket::{Size, has_context_attention},
+    context_cache::matched_by,
     fused::{Op, Program},
     inputs::{Inputs, List, RepetitionBits, reserver},
     kernels::{
         BlasGemm, Matrix, Target,
-        ops::{Beams, Groups},
+        ops::{Beams, Groups, LiveRows, Report},
     },
 };
+
+/// A flow's beam is halved up to so many times, for narrow buckets.
+const NARROWINGS: usize = 4;
+/// With fewer rows a step takes about as long in any bucket.
+const LEAST_NARROW_ROWS: usize = 1024;
 
 /// Offsets are in bytes from the arena's start, where a batch's input is uploaded.
 pub struct Layout {
     /// The buckets of batch size.
     pub batches: Vec<usize>,
+    /// Those that also have narrower buckets.
+    narrow_batches: Vec<usize>,
     /// The buckets of a batch's context tokens, which are packed back to back.
     pub tokens: Vec<usize>,
     /// How many tokens each request's context has beyond the graph's: 1 if the prefill does step 0.
@@ -35,6 +50,8 @@ pub struct Layout {
     /// Written only for requests that score, or that ask for log-probabilities.
     pub backpointers: usize,
     pub repetition_bits: RepetitionBits,
+    /// The header of the [`LiveRows`] of each step after the first.
+    pub live_headers: Vec<usize>,
     pub expert_counts: usize,
     /// cuBLASLt's workspace.
     pub blas: usize,
@@ -42,6 +59,10 @@ pub struct Layout {
     pub context_outputs: BTreeMap<ValueId, Columns>,
     /// The matrices among those that have a row for each request: each one's offset, and a row's bytes.
     pub request_outputs: Vec<(usize, usize)>,
+    /// Likewise, those that have a row for each token.
+    pub token_outputs: Vec<(usize, usize)>,
+    /// What the context cache keeps, if anything.
+    pub cached: Option<Cached>,
     /// Where the values that come and go begin.
     pub end: usize,
     input_lists: BTreeSet<List>,
@@ -60,7 +81,7 @@ pub struct Columns {
 /// but they are at least `least` apart.
 fn buckets(first: &[usize], least: usize, divisions: usize, most: usize) -> Vec<usize> {
     let next = |&size: &usize| Some(size + least.max((1 << size.ilog2()) / divisions));
-    let later = std::iter::successors(Some(least), next).filter(|size| first.last() < Some(size));
+    let later = successors(Some(least), next).filter(|size| first.last() < Some(size));
     first.iter().copied().chain(later).take_while(|&size| size < most).chain([most]).collect()
 }
 
@@ -95,15 +116,16 @@ impl Layout {
     pub fn new(plan: &Plan, program: &Program, target: Target) -> Self {
         let contract = &plan.contract;
         let (batch, most) = (contract.max_batch, contract.max_batch * contract.max_context());
-        let (input_lists, repetition_bits) =
+        let (mut input_lists, repetition_bits) =
             (List::read_by(program, contract), RepetitionBits::new(contract));
+        let matched = matched_by(program, contract, target);
+        input_lists.extend((matched == Some(Match::Prefix)).then_some(List::OutputRows));
         let input_words = Inputs::new(contract, &input_lists, most).words;
         let list_words =
             |flow: &Flow| usize::from(flow.constrain) * MAX_EXCLUDED + repetition_bits.words(flow);
         let list_words = batch * contract.flows.iter().map(list_words).max().unwrap_or(0);
-        let last_steps = contract.flows.iter().flat_map(|flow| flow.steps.last());
-        let survivors = last_steps.map(|step| step.survivors).max().unwrap_or(1);
-        let output_words = batch * survivors * Beams::result_words(contract.levels.len());
+        let output_words = |flow| Self::output_words_of(contract, flow);
+        let output_words = batch * contract.flows.iter().map(output_words).max().unwrap_or(1);
         let backpointer_words =
             batch * contract.flows.iter().map(backpointers::words).max().unwrap_or(0);
         let experts = program.nodes().filter_map(|node| match &node.op {
@@ -130,11 +152,21 @@ impl Layout {
         let request_outputs = place(per_request, batch, &mut reserve);
         let (lists, output) = (reserve(4 * list_words), reserve(4 * output_words));
         let backpointers = reserve(4 * backpointer_words);
+        let header = |_| reserve(4 * LiveRows::header_words(batch));
+        let live_headers = (1..plan.steps.len()).map(header).collect();
         let expert_counts = reserve(experts.max().map_or(0, Groups::counts_bytes));
         let blas = reserve(if target.capabilities.wgmma { 0 } else { BlasGemm::WORKSPACE });
-        place(per_token, most, &mut reserve);
+        let token_outputs = place(per_token, most, &mut reserve);
+        let bytes = |outputs: &[(usize, usize)]| outputs.iter().map(|(_, bytes)| bytes).sum();
+        let cached = matched.map(|by| Cached {
+            by,
+            bytes_per_token: bytes(&token_outputs),
+            // A prefix never holds the last token, from which these are computed.
+            bytes_per_request: if by == Match::Whole { bytes(&request_outputs) } else { 0 },
+        });
         Self {
             batches: buckets(&[1, 2, 3], 2, 16, batch),
+            narrow_batches: successors(Some(batch), |&n| (n > 1).then(|| n.div_ceil(4))).collect(),
             // Padding costs a prefill far more than it costs a few lookups and projections.
             tokens: buckets(&[], 128, if has_context_attention(plan) { 8 } else { 1 }, most),
             prefilled_tokens: program.prefills_first_step.into(),
@@ -146,18 +178,39 @@ impl Layout {
             output,
             backpointers,
             repetition_bits,
+            live_headers,
             expert_counts,
             blas,
             context_outputs,
             request_outputs,
+            token_outputs,
+            cached,
             end: reserve(0),
             input_lists,
         }
     }
 
-    /// The number of the smallest bucket that holds so many requests.
-    pub fn batch_bucket(&self, requests: usize) -> usize {
-        self.batches.partition_point(|&size| size < requests)
+    /// The words of one request's output: its report, and then its results.
+    pub fn output_words_of(contract: &Contract, flow: &Flow) -> usize {
+        let results = flow.steps[flow.steps.len() - 1].survivors;
+        Report::words(flow.steps.len()) + results * Beams::result_words(contract.levels.len())
+    }
+
+    /// Whether the context's outputs have rows from the cache between those that are computed.
+    pub fn resumes(&self) -> bool {
+        self.cached.is_some_and(|cached| cached.by == Match::Prefix)
+    }
+
+    /// The buckets of a flow's steps. Kernels skip dead rows in any bucket, but a narrow one has
+    /// tiles that suit few rows.
+    pub fn sizes(&self, flow: &Flow) -> Vec<Size> {
+        let width = flow.steps.iter().map(|step| step.rows).max().unwrap_or(1);
+        let whole = self.batches.iter().map(|&requests| Size { requests, width });
+        let narrow = self.narrow_batches.iter().flat_map(|&requests| {
+            let halves = (1..=NARROWINGS).map(move |n| Size { requests, width: width >> n });
+            halves.filter(|size| size.requests * size.width >= LEAST_NARROW_ROWS)
+        });
+        narrow.chain(whole).collect()
     }
 
     /// The upload of a batch in the bucket of `tokens`.
@@ -174,6 +227,11 @@ impl Layout {
         };
         let prefilled = self.prefilled_tokens;
         if !sizes.is_empty() {
+            let holding = |size: &BatchSize| {
+                self.narrow_batches.iter().rfind(|&&bucket| size.narrow && bucket >= size.queries)
+            };
+            let narrow = BTreeSet::from_iter(sizes.iter().filter_map(holding).copied());
+            self.narrow_batches = narrow.into_iter().rev().collect();
             keep(&mut self.batches, &|size| size.queries);
             keep(&mut self.tokens, &|size| size.tokens + prefilled * size.queries);
         }

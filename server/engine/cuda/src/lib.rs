@@ -3,6 +3,7 @@
 //! | Noun | Meaning |
 //! |---|---|
 //! | Bucket | A size that batches are rounded up to: of context tokens, or of requests |
+//! | Live row | A beam that the model must run on. The card packs and counts each step's, and kernels skip the rest |
 //! | Program | A plan's stages. [`passes`] rewrites them for one flow, card and bucket |
 //! | Call | One launch of a kernel, as data. `emit/` makes them from a program, without a card |
 //! | Constant | What calls read and no batch writes: a weight, a table or an array of the catalog |
@@ -22,9 +23,11 @@ mod bucket;
 mod bundle;
 mod catalog;
 mod constant;
+mod context_cache;
 mod device;
 mod emit;
 mod error;
+mod floor;
 mod footprint;
 mod formats;
 mod fused;
@@ -32,6 +35,7 @@ mod inputs;
 mod lane;
 mod layout;
 mod limits;
+mod mask_upload;
 mod masks;
 mod model;
 mod pack;

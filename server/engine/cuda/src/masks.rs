@@ -1,10 +1,18 @@
 //! A cache on the card for the masks of a catalog's filters, and for their boosts' [`MaxTree`]s. The
 //! least recently used is evicted, so a filter that comes again costs no upload.
 
-use recogem_contract::{BoostTable, Contract, MaxTree};
+use std::sync::Arc;
+
+use recogem_contract::{BoostTable, Contract, Mask, MaxTree};
 use recogem_engine::Query;
 
-use crate::kernels::{Buffer, Error, Ptr, Stream, ops::Filter};
+use crate::{
+    kernels::{
+        Buffer, Error, Ptr, Stream,
+        ops::{Filter, PackedMask},
+    },
+    mask_upload::MaskUpload,
+};
 
 /// One batch's filters always fit. Up to `BATCHES` batches' are kept, if they fit in `BYTES`.
 const BATCHES: usize = 8;
@@ -15,6 +23,18 @@ pub struct Masks {
     slots: Vec<Slot>,
     /// How many batches have used the cache.
     batches: u64,
+    slot_bytes: usize,
+}
+
+/// What a batch needs in a slot that does not hold it yet.
+pub struct Missing<'a> {
+    slot: usize,
+    source: Source<'a>,
+}
+
+enum Source<'a> {
+    Mask(&'a Mask),
+    Tree(Arc<MaxTree>),
 }
 
 /// Holds a mask or a tree, which are of one size.
@@ -23,6 +43,8 @@ struct Slot {
     content: Option<Content>,
     /// The last batch that used it.
     batch: u64,
+    /// Whether the upload of `content` has been enqueued.
+    filled: bool,
 }
 
 /// A mask or a tree, by its ID.
@@ -51,58 +73,84 @@ impl MaskCapacity {
     pub fn bytes(self) -> usize {
         self.slots * self.slot_bytes
     }
+
+    /// The size of a mask, unless the catalog has no filters.
+    pub fn mask(self) -> Option<PackedMask> {
+        (self.slots > 0).then_some(PackedMask(self.slot_bytes / size_of::<[u32; 2]>()))
+    }
 }
 
 #[allow(unsafe_code, reason = "uploads go to raw device addresses")]
 impl Masks {
     pub fn new(stream: &Stream, capacity: MaskCapacity) -> Result<Self, Error> {
-        let slots = vec![Slot::default(); capacity.slots];
-        Ok(Self { buffer: Buffer::zeros(stream, capacity.bytes())?, slots, batches: 0 })
+        let MaskCapacity { slots, slot_bytes } = capacity;
+        let buffer = Buffer::zeros(stream, capacity.bytes())?;
+        Ok(Self { buffer, slots: vec![Slot::default(); slots], batches: 0, slot_bytes })
     }
 
-    /// Enqueues the uploads that a batch needs, and returns where each query's filter will be.
-    /// `boosts` is the table of the batch's flow, if that has a boost.
-    ///
-    /// # Safety
-    /// The queries are a checked batch for a version with this [`MaskCapacity`]. They and `boosts`
-    /// live until the stream has been waited for. No earlier batch still runs.
-    pub unsafe fn place(
+    /// Where each query's filter will be, once what is missing has been uploaded. `boosts` is the table
+    /// of the batch's flow, if that has a boost.
+    pub fn place<'a>(
         &mut self,
-        stream: &Stream,
-        queries: &[&Query],
+        queries: &[&'a Query],
         boosts: Option<&BoostTable>,
-    ) -> Result<Vec<Filter>, Error> {
+    ) -> Result<(Vec<Filter>, Vec<Missing<'a>>), Error> {
         self.batches += 1;
-        // SAFETY: the caller's promise. A table keeps a tree for as long as the tree's mask lives.
-        let mut load = |content, words: &[u32]| unsafe { self.load(stream, content, words) };
-        let filter = |query: &&Query| {
+        let mut missing = Vec::new();
+        let mut place = |content, source| {
+            let content = Some(content);
+            let hit_or_oldest = |(_, slot): &(_, &mut Slot)| (slot.content != content, slot.batch);
+            // A whole batch fits, so the oldest slot is not this batch's.
+            let (number, slot) = (self.slots.iter_mut().enumerate().min_by_key(hit_or_oldest))
+                .ok_or_else(|| {
+                    Error::Unavailable("this catalog has no columns to filter".into())
+                })?;
+            let filled = slot.content == content && slot.filled;
+            if !filled && slot.batch != self.batches {
+                missing.push(Missing { slot: number, source });
+            }
+            *slot = Slot { content, batch: self.batches, filled };
+            Ok::<_, Error>(self.address(number))
+        };
+        let filter = |query: &&'a Query| {
             let Some(mask) = &query.rules.mask else { return Ok(Filter::default()) };
             let tree = boosts.map(|table| table.tree(Some(mask)));
-            let tree = tree.map(|t| load(Content::Tree(t.id()), bytemuck::cast_slice(t.nodes())));
-            let mask = load(Content::Mask(mask.id()), mask.words().as_flattened())?;
+            let tree = tree.map(|tree| place(Content::Tree(tree.id()), Source::Tree(tree)));
+            let mask = place(Content::Mask(mask.id()), Source::Mask(mask))?;
             Ok(Filter { mask: Some(mask), boost_tree: tree.transpose()? })
         };
-        queries.iter().map(filter).collect()
+        let filters = queries.iter().map(filter).collect::<Result<_, Error>>()?;
+        Ok((filters, missing))
     }
 
+    fn address(&self, slot: usize) -> Ptr {
+        self.buffer.ptr.offset(slot * self.slot_bytes)
+    }
+
+    /// Enqueues the uploads.
+    ///
     /// # Safety
-    /// `words` are a slot's worth, and live until the stream has been waited for.
-    unsafe fn load(
+    /// `missing` is for a checked batch of a version with this [`MaskCapacity`]. Its masks and their
+    /// boosts' table live until the stream has been waited for. No earlier batch still runs.
+    pub unsafe fn upload(
         &mut self,
         stream: &Stream,
-        content: Content,
-        words: &[u32],
-    ) -> Result<Ptr, Error> {
-        let content = Some(content);
-        let hit_or_oldest = |(_, slot): &(usize, &mut Slot)| (slot.content != content, slot.batch);
-        let (number, slot) = (self.slots.iter_mut().enumerate().min_by_key(hit_or_oldest))
-            .ok_or_else(|| Error::Unavailable("this catalog has no columns to filter".into()))?;
-        let ptr = self.buffer.ptr.offset(number * size_of_val(words));
-        if slot.content != content {
-            // SAFETY: the caller's promise. A whole batch fits, so the oldest slot is not this batch's.
-            unsafe { stream.upload(ptr, words) }?;
+        way: &mut MaskUpload,
+        missing: Vec<Missing>,
+    ) -> Result<(), Error> {
+        let mut masks = Vec::new();
+        for Missing { slot, source } in &missing {
+            match source {
+                Source::Mask(mask) => masks.push((*mask, self.address(*slot))),
+                // SAFETY: the caller's promise. A table keeps a tree for as long as its mask lives.
+                Source::Tree(tree) => unsafe {
+                    stream.upload(self.address(*slot), bytemuck::cast_slice(tree.nodes()))?;
+                },
+            }
         }
-        *slot = Slot { content, batch: self.batches };
-        Ok(ptr)
+        // SAFETY: the caller's promise.
+        unsafe { way.send(stream, &masks) }?;
+        missing.iter().for_each(|missing| self.slots[missing.slot].filled = true);
+        Ok(())
     }
 }

@@ -1,22 +1,29 @@
 //! A staged version, and how it runs a batch.
 #![allow(unsafe_code, reason = "calls run on raw device addresses")]
 
-use std::{collections::HashMap, sync::Arc};
+use std::{
+    collections::HashMap,
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering::Relaxed},
+    },
+};
 
 use parking_lot::Mutex;
 use recogem_contract::Plan;
 use recogem_engine::{
-    Error, Model, Query, Ranking, Scoring,
+    Backpointers, ContextCache, ContextUsage, Error, Model, Query, Ranking, Scoring,
     benchmark::{BenchModel, Timing},
 };
 
 use crate::{
     constant::Constant,
+    context_cache::{Contexts, Reuse},
     emit::{Addresses, CallList, Class},
     error::failure,
-    kernels::{self, Buffer, Call, Gpu, Graph, Stream, Target},
-    lane::{Catalog, Piece},
-    pack::Batch,
+    kernels::{self, Buffer, Call, Gpu, Graph, Stream, Target, ops::Report},
+    lane::{Catalog, Exchange},
+    pack::{Batch, Search},
     schedule::{Lowering, Schedule},
     workspace::{Warming, Workspace},
 };
@@ -30,15 +37,11 @@ pub struct Staged {
     pub compiled: usize,
     /// Empty until [`Staged::capture`].
     pub graphs: Mutex<Vec<Schedule<Graph>>>,
-}
-
-/// A checked batch, and the numbers of its flow, its bucket of tokens and its bucket of requests.
-#[derive(Clone, Copy)]
-struct Route<'a> {
-    batch: Batch<'a>,
-    flow: usize,
-    context: usize,
-    steps: usize,
+    pub contexts: Arc<Contexts>,
+    /// The device's count.
+    pub context_tokens: Arc<Mutex<ContextUsage>>,
+    /// How many rows its steps have run.
+    pub rows: AtomicU64,
 }
 
 impl Staged {
@@ -47,7 +50,7 @@ impl Staged {
         let schedules = self.lower(|lowering| lowering.schedules());
         if warming != Warming::Done {
             // SAFETY: `self` holds the arena and the constants, and is the first to.
-            unsafe { self.workspace.warm(&self.plan, &self.catalog, &schedules, warming) }?;
+            unsafe { self.workspace.warm(&self.catalog, &schedules, warming) }?;
         }
         // Not the staging stream: a model dropped meanwhile frees its memory on that one.
         let stream = gpu.stream(false)?;
@@ -69,72 +72,133 @@ impl Staged {
         make(Lowering { plan: &self.plan, program: &requirements.program, target: self.target, at })
     }
 
-    /// The smallest buckets that hold a batch, once it is checked.
-    fn route<'a>(&'a self, number: usize, queries: &'a [&Query]) -> Result<Route<'a>, Error> {
-        let (contract, layout) = (&self.plan.contract, &self.workspace.requirements.layout);
-        let flow = Query::check_batch(contract, number, self.catalog.root.items, queries)?;
-        let batch = Batch { plan: &self.plan, layout, flow, queries };
-        let tokens = batch.context_tokens();
-        let context = layout.tokens.partition_point(|&size| size < tokens);
-        let steps = layout.batch_bucket(queries.len());
-        Ok(Route { batch, flow: number, context, steps })
+    /// Checks a batch.
+    fn batch<'a>(&'a self, flow: usize, queries: &'a [&Query]) -> Result<Batch<'a>, Error> {
+        let (plan, layout) = (&*self.plan, &self.workspace.requirements.layout);
+        let flow = Query::check_batch(&plan.contract, flow, self.catalog.root.items, queries)?;
+        Ok(Batch { plan, layout, flow, queries, cached: &[] })
     }
 
-    fn exchange(
+    /// Lets `runs` run the steps of the flow of this `number` on a batch, whose contexts come from the
+    /// cache as far as it has them.
+    fn exchange<T>(
         &self,
-        Route { batch, context, .. }: Route,
-        work: impl FnOnce(&Stream) -> Result<(), kernels::Error>,
-    ) -> Result<Vec<Ranking>, kernels::Error> {
-        self.workspace.lane.lock().search(batch, batch.layout.tokens[context], &self.catalog, work)
-    }
-
-    fn replay(&self, stream: &Stream, route: Route) -> Result<(), kernels::Error> {
-        let graphs = &self.graphs.lock()[route.flow];
-        // SAFETY: `self` holds the arena and the constants, `route` checked the queries' IDs, and
-        // the gate checked the catalog's.
-        unsafe {
-            stream
-                .replay(&graphs.context[route.context])
-                .and_then(|()| stream.replay(&graphs.steps[route.steps]))
+        number: usize,
+        batch: Batch,
+        runs: impl FnOnce(&mut Exchange) -> Result<T, kernels::Error>,
+    ) -> Result<T, Error> {
+        let (mut pool, store) = (self.workspace.pool.lock(), &self.workspace.contexts);
+        let reuse = pool.as_mut().map_or_else(Reuse::default, |pool| {
+            let (before, reuse, after) =
+                (store.usage(), pool.look_up(&self.contexts, batch), store.usage());
+            let mut all = self.context_tokens.lock();
+            all.tokens += after.tokens - before.tokens;
+            all.reused += after.reused - before.reused;
+            reuse
+        });
+        let batch = Batch { cached: &reuse.tokens, ..batch };
+        let (tokens, bucket) = (batch.computed_tokens(), batch.context_bucket());
+        let is_cached = tokens == 0 && !reuse.tokens.is_empty() && !reuse.tokens.contains(&0);
+        // SAFETY: `self` holds the arena and the constants, `batch` checked the queries' IDs, and
+        // `reuse` holds its slots.
+        let context = |stream: &Stream| unsafe {
+            stream.enqueue(&reuse.before)?;
+            if !is_cached {
+                stream.replay(&self.graphs.lock()[number].context[bucket])?;
+            }
+            stream.enqueue(&reuse.after)
+        };
+        let (lane, tokens) = (&self.workspace.lane, batch.layout.tokens[bucket]);
+        let done = runs(&mut Exchange::new(lane, batch, &self.catalog, tokens, &context));
+        self.workspace.last_batch.note();
+        let done = done.map_err(failure)?;
+        if let Some(pool) = &*pool {
+            pool.finish(&self.contexts, reuse);
         }
+        Ok(done)
     }
 
-    /// Scores queries that have `max_batch` pieces at most between them, or else one query.
+    fn replay_steps(
+        &self,
+        stream: &Stream,
+        flow: usize,
+        bucket: usize,
+    ) -> Result<(), kernels::Error> {
+        // SAFETY: `self` holds the arena and the constants, and the gate checked the catalog's IDs.
+        // Selection checks each given survivor against its parent.
+        unsafe { stream.replay(&self.graphs.lock()[flow].steps[bucket]) }
+    }
+
+    /// Scores queries that have `max_batch` pieces at most between them, or else one query. A piece
+    /// comes with its query's number, and the first pieces are each query's first, in order.
     fn score_together(
         &self,
         flow: usize,
-        batch: &[Scoring],
-        mut pieces: Vec<Piece>,
+        scorings: &[Scoring],
+        pieces: Vec<(usize, Backpointers)>,
     ) -> Result<Vec<Ranking>, Error> {
-        let queries = Vec::from_iter(batch.iter().map(|scoring| scoring.query));
-        let Route { batch: packed, context, .. } = self.route(flow, &queries)?;
-        let (layout, graphs) = (packed.layout, || self.graphs.lock());
-        // SAFETY: as in `replay`.
-        let run_context =
-            |stream: &Stream| unsafe { stream.replay(&graphs()[flow].context[context]) };
-        let run_steps = |stream: &Stream, requests| {
-            // SAFETY: as in `replay`. Selection checks each given survivor against its parent.
-            unsafe { stream.replay(&graphs()[flow].steps[layout.batch_bucket(requests)]) }
-        };
-        let (mut lane, tokens) = (self.workspace.lane.lock(), layout.tokens[context]);
-        let done = lane.score(packed, tokens, &self.catalog, &mut pieces, run_context, run_steps);
-        drop(lane);
-        self.workspace.last_batch.note();
-        done.map_err(failure)?;
+        let queries = Vec::from_iter(scorings.iter().map(|scoring| scoring.query));
+        let (batch, contract) = (self.batch(flow, &queries)?, &self.plan.contract);
+        let searches = pieces.iter().map(|(query, survivors)| Search {
+            query: *query,
+            given: Some(survivors),
+            ..Search::default()
+        });
+        let (searches, mut filled) = (Vec::from_iter(searches), Vec::new());
+        self.exchange(flow, batch, |exchange| {
+            searches.chunks(contract.max_batch).try_for_each(|searches| {
+                let steps =
+                    |stream: &_| self.replay_steps(stream, flow, batch.steps_bucket(searches));
+                exchange.score(searches, steps).map(|scored| filled.extend(scored))
+            })
+        })?;
+        let rows = filled.iter().flat_map(|piece| piece.0.iter().rev().skip(1)).map(Vec::len);
+        self.rows.fetch_add((filled.len() + rows.sum::<usize>()) as u64, Relaxed);
         let ranking = |(query, scoring): (usize, &Scoring)| {
-            let own = pieces.iter().filter(|piece| piece.query == query);
-            scoring.ranking(&self.plan.contract, packed.flow, own.map(|piece| &piece.survivors))
+            let own = searches.iter().zip(&filled).filter(|(search, _)| search.query == query);
+            scoring.ranking(contract, batch.flow, own.map(|(_, piece)| piece))
         };
-        Ok(batch.iter().enumerate().map(ranking).collect())
+        Ok(scorings.iter().enumerate().map(ranking).collect())
+    }
+
+    /// Each query's first pass.
+    fn first_pass(&self, flow: usize, batch: Batch) -> Vec<Search<'static>> {
+        let levels = self.plan.contract.levels.len();
+        let planned = self.workspace.floors[flow].lock().plan(batch.flow, levels, batch.queries);
+        let search = |(query, narrowing)| Search { query, narrowing, given: None };
+        planned.into_iter().enumerate().map(search).collect()
     }
 }
 
 impl Model for Staged {
     fn search(&self, flow: usize, queries: &[&Query]) -> Result<Vec<Ranking>, Error> {
-        let route = self.route(flow, queries)?;
-        let rankings = self.exchange(route, |stream| self.replay(stream, route));
-        self.workspace.last_batch.note();
-        rankings.map_err(failure)
+        let batch = self.batch(flow, queries)?;
+        let (mut searches, mut rankings) =
+            (self.first_pass(flow, batch), vec![Ranking::default(); queries.len()]);
+        let mut first_reports: Vec<Option<Report>> = vec![None; queries.len()];
+        self.exchange(flow, batch, |exchange| {
+            while !searches.is_empty() {
+                let steps =
+                    |stream: &_| self.replay_steps(stream, flow, batch.steps_bucket(&searches));
+                let (found, mut again) = (exchange.search(&searches, steps)?, Vec::new());
+                for (Search { query, narrowing, .. }, (ranking, report)) in
+                    searches.drain(..).zip(found)
+                {
+                    let rows = 1 + report.steps.iter().map(|step| u64::from(step.ran)).sum::<u64>();
+                    self.rows.fetch_add(rows, Relaxed);
+                    rankings[query] = ranking;
+                    let Some(top_k) = narrowing.top_k else { continue };
+                    let first = first_reports[query].get_or_insert_with(|| report.clone());
+                    match narrowing.next(&report) {
+                        Some(narrowing) => again.push(Search { query, narrowing, given: None }),
+                        None => self.workspace.floors[flow].lock().note(top_k, first, &report),
+                    }
+                }
+                searches = again;
+            }
+            Ok(())
+        })?;
+        Ok(rankings)
     }
 
     fn score(&self, number: usize, mut batch: &[Scoring]) -> Result<Vec<Ranking>, Error> {
@@ -148,7 +212,7 @@ impl Model for Staged {
                 firsts.is_empty() || firsts.len() + others.len() + next.len() <= contract.max_batch
             }) {
                 let query = firsts.len();
-                let mut pieces = next.into_iter().map(|survivors| Piece { query, survivors });
+                let mut pieces = next.into_iter().map(|survivors| (query, survivors));
                 firsts.extend(pieces.next());
                 others.extend(pieces);
             }
@@ -165,12 +229,18 @@ impl Model for Staged {
 }
 
 impl BenchModel for Staged {
-    fn time_kernels(&self, flow: usize, queries: &[&Query]) -> Result<Vec<Timing>, Error> {
-        let route = self.route(flow, queries)?;
+    fn rows(&self) -> Option<u64> {
+        Some(self.rows.load(Relaxed))
+    }
+
+    fn time_kernels(&self, number: usize, queries: &[&Query]) -> Result<Vec<Timing>, Error> {
+        let batch @ Batch { flow, layout, .. } = self.batch(number, queries)?;
+        let searches = self.first_pass(number, batch);
+        let (tokens, bucket) =
+            (layout.tokens[batch.context_bucket()], batch.steps_bucket(&searches));
         let lists = self.lower(|lowering| {
-            let Batch { flow, layout, .. } = route.batch;
-            let mut lists = lowering.context(flow, &[layout.tokens[route.context]]);
-            lists.push(lowering.steps(flow, layout.batches[route.steps]));
+            let mut lists = lowering.context(flow, &[tokens]);
+            lists.push(lowering.steps(flow, layout.sizes(flow)[bucket]));
             lists
         });
         let calls: Vec<_> =
@@ -179,12 +249,12 @@ impl BenchModel for Staged {
         let work = |stream: &Stream| {
             settled = calls.iter().map(|(call, _)| stream.gpu.settle(call)).collect();
             // A whole batch first keeps the card busy while the host gets ahead of it.
-            self.replay(stream, route)?;
-            // SAFETY: as in `replay`.
+            self.replay_steps(stream, number, bucket)?;
+            // SAFETY: as in `exchange` and `replay_steps`.
             times = stream.time(calls.len(), |i| unsafe { stream.enqueue(&settled[i..=i]) })?;
             Ok(())
         };
-        self.exchange(route, work).map_err(failure)?;
+        self.exchange(number, batch, |exchange| exchange.search(&searches, work))?;
         let timing = |((call, &(step, class)), ms): ((Call, _), _)| Timing {
             step,
             class: Class::name(class),

@@ -11,11 +11,14 @@ use recogem_engine::{Error, benchmark::BatchSize};
 use recogem_engine_stages::StageKind;
 
 use crate::{
-    bucket::Bucket,
+    bucket::{Bucket, Size},
     constant::Constant,
     emit::{self, Addresses, CallList},
     fused::Program,
-    kernels::{Call, Kernel, Ptr, Target},
+    kernels::{
+        Call, Kernel, Ptr, Target,
+        ops::{CopyBlocks, PackedMask},
+    },
     layout::Layout,
     limits, passes,
     upload::possible_calls,
@@ -42,10 +45,10 @@ pub struct Lowering<'a> {
 
 impl Lowering<'_> {
     pub fn schedules(self) -> Vec<Schedule> {
-        let Layout { tokens, batches, .. } = self.at.layout;
+        let layout = self.at.layout;
         let schedule = |flow| Schedule {
-            context: self.context(flow, tokens),
-            steps: batches.iter().map(|&batch| self.steps(flow, batch)).collect(),
+            context: self.context(flow, &layout.tokens),
+            steps: layout.sizes(flow).into_iter().map(|size| self.steps(flow, size)).collect(),
         };
         self.plan.contract.flows.iter().map(schedule).collect()
     }
@@ -53,16 +56,15 @@ impl Lowering<'_> {
     /// The context stage for each of these numbers of tokens, of any number of requests.
     pub fn context(self, flow: &Flow, tokens: &[usize]) -> Vec<CallList> {
         let Self { plan, target, at, .. } = self;
-        let bucket = Bucket { plan, flow, target, batch: plan.contract.max_batch };
+        let bucket = Bucket { plan, flow, target, batch: plan.contract.max_batch, width: 1 };
         let mut program = self.program.only(|kind| kind == StageKind::Context);
         let formats = passes::optimize(&mut program, bucket);
         tokens.iter().map(|&tokens| emit::context(&program, &formats, bucket, tokens, at)).collect()
     }
 
-    /// All steps, for up to `batch` requests.
-    pub fn steps(self, flow: &Flow, batch: usize) -> CallList {
+    pub fn steps(self, flow: &Flow, Size { requests, width }: Size) -> CallList {
         let Self { plan, target, at, .. } = self;
-        let bucket = Bucket { plan, flow, target, batch };
+        let bucket = Bucket { plan, flow, target, batch: requests, width };
         let mut program =
             self.program.only(|kind| kind.step().is_some_and(|s| s < flow.steps.len()));
         let formats = passes::optimize(&mut program, bucket);
@@ -80,6 +82,22 @@ pub struct Requirements {
     pub constants: HashSet<Constant>,
     /// Bytes of working memory.
     pub arena: usize,
+    /// For each flow, how many rows take as long as the launches and weights of a pass over its steps.
+    pub pass_rows: Vec<f32>,
+}
+
+/// About what a launch takes besides its work, as the FLOPs of that time on an H100.
+const LAUNCH_FLOPS: f64 = 2e9;
+/// Reading a step's weights takes about as long as running so many rows through them.
+const WEIGHT_ROWS: f64 = 200.0;
+
+/// See [`Requirements::pass_rows`].
+fn pass_rows(lowering: Lowering, flow: &Flow) -> f32 {
+    let requests = lowering.plan.contract.max_batch;
+    let calls = lowering.steps(flow, Size { requests, width: usize::MAX }).calls;
+    let rows = requests * flow.steps.iter().map(|step| step.rows).sum::<usize>();
+    let per_row = calls.iter().map(|call| call.work().flops).sum::<f64>() / rows as f64;
+    (calls.len() as f64 * LAUNCH_FLOPS / per_row + WEIGHT_ROWS * flow.steps.len() as f64) as f32
 }
 
 impl Requirements {
@@ -89,7 +107,7 @@ impl Requirements {
         limits::check(&plan.contract, &program, target).map_err(Error::Unsupported)?;
         let layout = Layout::new(plan, &program, target).only(sizes);
         // A deep model's calls would take much memory, so each list is dropped once it is counted.
-        let of_bucket = |(flow, batch): (&Flow, Option<usize>)| {
+        let of_bucket = |(flow, size): (&Flow, Option<Size>)| {
             let constants = RefCell::new(HashSet::new());
             let constant = &|constant| {
                 constants.borrow_mut().insert(constant);
@@ -97,16 +115,16 @@ impl Requirements {
             };
             let at = Addresses { layout: &layout, arena: Ptr::default(), constant };
             let lowering = Lowering { plan, program: &program, target, at };
-            let lists = match batch {
+            let lists = match size {
                 None => lowering.context(flow, &layout.tokens),
-                Some(batch) => vec![lowering.steps(flow, batch)],
+                Some(size) => vec![lowering.steps(flow, size)],
             };
             let bytes = lists.iter().map(|list| list.bytes).max().unwrap_or(0);
             let mut usage = Usage { constants: constants.into_inner(), bytes, ..Usage::default() };
             lists.iter().try_for_each(|list| usage.count(&list.calls, target)).map(|()| usage)
         };
-        let batches = || layout.batches.iter().copied().map(Some).chain([None]);
-        let buckets = plan.contract.flows.iter().flat_map(|flow| batches().map(move |b| (flow, b)));
+        let sizes = |flow| layout.sizes(flow).into_iter().map(Some).chain([None]);
+        let buckets = plan.contract.flows.iter().flat_map(|f| sizes(f).map(move |size| (f, size)));
         let mut usage = Vec::from_iter(buckets)
             .into_par_iter()
             .map(of_bucket)
@@ -115,9 +133,17 @@ impl Requirements {
             Constant::Weight(weight) => possible_calls(weight, &plan.contract),
             _ => vec![],
         }));
-        usage.count(&uploads, target)?;
+        let copies = layout.cached.map(|_| CopyBlocks::default().call());
+        let constrains = plan.contract.flows.iter().any(|flow| flow.constrain);
+        let masks = constrains.then(|| PackedMask(1).unpack(Ptr::default(), Ptr::default()));
+        usage.count(&Vec::from_iter(uploads.into_iter().chain(copies).chain(masks)), target)?;
         let Usage { kernels, first_kernels, constants, bytes } = usage;
-        Ok(Self { arena: layout.end + bytes, program, layout, kernels, first_kernels, constants })
+        let at =
+            Addresses { layout: &layout, arena: Ptr::default(), constant: &|_| Ptr::default() };
+        let lowering = Lowering { plan, program: &program, target, at };
+        let pass_rows = plan.contract.flows.iter().map(|flow| pass_rows(lowering, flow)).collect();
+        let arena = layout.end + bytes;
+        Ok(Self { arena, pass_rows, program, layout, kernels, first_kernels, constants })
     }
 }
 

@@ -23,6 +23,7 @@ pub mod passes;
 mod program;
 mod properties;
 mod readers;
+mod reuse;
 #[cfg(feature = "testing")]
 pub mod testing;
 

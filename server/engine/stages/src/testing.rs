@@ -41,6 +41,33 @@ pub fn t5(changes: Value) -> Value {
     import(config, changes)
 }
 
+/// [`unusual`] with nothing pooled into its tokens, so that it is causal and has a layout.
+fn causal_with_layout() -> Value {
+    let graph = edited(unusual(), "age", json!({"from_end": false}));
+    let mut graph = edited(graph, "own", json!({"input": "start"}));
+    let start =
+        json!({"name": "start", "op": "constant", "weight": "separator", "rows": "requests"});
+    graph["context"].as_array_mut().unwrap().insert(0, start);
+    edited(graph, "joined", json!({"inputs": ["start", "first", "second", "end"]}))
+}
+
+/// Graphs whose contexts are worth caching, and whether each is causal.
+pub fn costly_contexts() -> Vec<(Value, bool)> {
+    let window = json!({"use_sliding_window": true, "max_window_layers": 0, "sliding_window": 19});
+    // An epsilon that differs by next to nothing keeps step 0 out of the prefill.
+    let norm = "model.layers.0.input_layernorm";
+    vec![
+        (qwen3(json!({})), true),
+        (qwen3(window), true),
+        (edited(qwen3(json!({})), norm, json!({"eps": 1.0001e-6})), true),
+        (gpt(), true),
+        (causal_with_layout(), true),
+        (t5(json!({})), false),
+        (post_norm(128, 64), false),
+        (unusual(), false),
+    ]
+}
+
 fn import(mut config: Value, changes: Value) -> Value {
     merge(&mut config, changes);
     json!(recogem_family::import(&config, &Default::default()).unwrap())

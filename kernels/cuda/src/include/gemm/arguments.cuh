@@ -28,6 +28,7 @@ struct AttentionArguments {
 };
 
 struct Arguments {
+  RowCount count;
   Quantized a;               // if it is in FP8
   Matrix gathered;           // `a` in bf16, if its rows are gathered and so TMA does not load it
   const float* w_magnitude;  // what FP8 weights were scaled by
@@ -36,11 +37,11 @@ struct Arguments {
   const float* residual_squares;  // [RESIDUAL_PARTIALS, rows], if the residual is a norm's input
   const bf16* residual_gain;
   Matrix residual, expert_rows, out;
-  Quantized out_fp8;   // a scale for each tile of columns
-  float* out_squares;  // [tiles of columns, rows], and with OUT_SUMS as many sums
+  Quantized out_fp8;   // a scale for each span of columns
+  float* out_squares;  // [spans of columns, rows], and with OUT_SUMS as many sums
   float2* summaries;   // [rows, WIDTH / SUMMARY]: each run's highest value, and its sum of exponentials below that
   Groups groups;
-  u32 rows, backwards;
+  u32 backwards;
   float eps, residual_eps;
   AttentionArguments attention;
 };

@@ -23,7 +23,7 @@ struct PackedTile {
   DEVICE Vec vec(int r, int first) const {
     return {{pairs[r][first], pairs[r][first + 1], pairs[r][first + 2], pairs[r][first + 3]}};
   }
-  DEVICE bool exists(const Arguments& g, int r) const { return out_row(r) < g.rows; }
+  DEVICE bool exists(const Arguments& g, int r) const { return out_row(r) < g.count.all; }
   // True in one of the four lanes that share a row.
   DEVICE bool leads(const Arguments& g, int r) const { return exists(g, r) && threadIdx.x % 4 == 0; }
 };

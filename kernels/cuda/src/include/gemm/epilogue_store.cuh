@@ -54,6 +54,9 @@ using Operation = Linear;
 
 constexpr int OUT_COLUMNS = COLUMNS / Operation::SUMS_PER_OUTPUT;
 constexpr int VECS = OUT_COLUMNS / 32;
+// A tile has OUT_SPANS spans, each with its own FP8 scale and sum of squares.
+constexpr int SPAN_VECS = VECS / OUT_SPANS;
+constexpr int ROW_SPANS = ceil_div(WIDTH, 32 * SPAN_VECS);
 // A piece is one of a lane's vectors; with OUT_FP8 each is visited again once its scale is known.
 constexpr int PIECES = 2 * VECS * (OUT_FP8 ? 2 : 1);
 
@@ -86,7 +89,7 @@ struct Epilogue : PackedTile {
   static constexpr int FETCHED_WORDS = 2 * VECS * PIECE_WORDS;
   Vec residual[2 * VECS], expert_rows[2 * VECS][greater(EXPERT_ROWS, 1)];
   float squares, sum, inverse_scale;
-  u32 magnitudes[2];
+  u32 magnitudes[2][OUT_SPANS];
   // Addresses in the row whose pieces are under way.
   const bf16 *from, *from_experts;
   bf16* to;
@@ -95,6 +98,11 @@ struct Epilogue : PackedTile {
   DEVICE u32 column() const { return tile * OUT_COLUMNS + threadIdx.x % 4 * 8; }
   DEVICE bool within(int v) const { return 32 * v + 32 <= (WIDTH - 1) % OUT_COLUMNS + 1 || column() + 32 * v < WIDTH; }
   DEVICE bool inside(const Arguments& g, int r, int v) const { return exists(g, r) && within(v); }
+
+  DEVICE u32 span(int v) const { return tile * OUT_SPANS + v / SPAN_VECS; }
+  DEVICE bool leads_span(const Arguments& g, int r, int v) const {
+    return leads(g, r) && (ROW_SPANS % OUT_SPANS == 0 || span(v) < ROW_SPANS);
+  }
 
   static DEVICE void prefetch(const Arguments& g, u32 row, u32 tile) {
     u32 column = tile * OUT_COLUMNS;
@@ -122,15 +130,16 @@ struct Epilogue : PackedTile {
 
   DEVICE void add_squares(const Arguments& g, int r, int v, const Vec& x) {
     if (!OUT_SQUARES) return;
-    squares = dot(x, x, v ? squares : 0.f);
+    bool starts = v % SPAN_VECS == 0;
+    bool ends = (v + 1) % SPAN_VECS == 0;
+    squares = dot(x, x, starts ? 0.f : squares);
     // Swapping lanes leaves the total as it is, and stops the compiler from putting the sum off.
-    squares = v == VECS - 1 ? sum_lanes<4>(squares) : __shfl_xor_sync(WARP, squares, 1);
-    if (v == VECS - 1 && leads(g, r)) g.out_squares[u64(tile) * g.rows + out_row(r)] = squares;
+    squares = ends ? sum_lanes<4>(squares) : __shfl_xor_sync(WARP, squares, 1);
+    if (ends && leads_span(g, r, v)) g.out_squares[u64(span(v)) * g.count.all + out_row(r)] = squares;
     if (!OUT_SUMS) return;
-    sum = sum_of(x, v ? sum : 0.f);
-    sum = v == VECS - 1 ? sum_lanes<4>(sum) : __shfl_xor_sync(WARP, sum, 1);
-    if (v == VECS - 1 && leads(g, r))
-      g.out_squares[u64(ceil_div(WIDTH, OUT_COLUMNS) + tile) * g.rows + out_row(r)] = sum;
+    sum = sum_of(x, starts ? 0.f : sum);
+    sum = ends ? sum_lanes<4>(sum) : __shfl_xor_sync(WARP, sum, 1);
+    if (ends && leads_span(g, r, v)) g.out_squares[u64(ROW_SPANS + span(v)) * g.count.all + out_row(r)] = sum;
   }
 
   DEVICE void write(const Arguments& g, int r, int v) {
@@ -152,19 +161,20 @@ struct Epilogue : PackedTile {
     Operation::after_store(g, *this, r, v);
     if (!OUT_FP8) add_squares(g, r, v, x);
     if (OUT_FP8) {
-      magnitudes[r] = v ? larger(magnitudes[r], larger(x)) : larger(x);
+      u32& largest = magnitudes[r][v / SPAN_VECS];
+      largest = v % SPAN_VECS ? larger(largest, larger(x)) : larger(x);
       UNROLL
       for (int i = 0; i < 4; ++i) pairs[r][4 * v + i] = x.pair[i];
     }
   }
 
   DEVICE void write_fp8(const Arguments& g, int r, int v) {
-    if (v == 0) {
-      float scale = scale_for(max_lanes<4>(magnitude(magnitudes[r])));
-      if (leads(g, r)) g.out_fp8.scale(tile, out_row(r)) = scale;
+    if (v % SPAN_VECS == 0) {
+      float scale = scale_for(max_lanes<4>(magnitude(magnitudes[r][v / SPAN_VECS])));
+      if (leads_span(g, r, v)) g.out_fp8.scale(span(v), out_row(r)) = scale;
       inverse_scale = reciprocal(scale);
-      to_fp8 = g.out_fp8.at(out_row(r), column());
     }
+    if (v == 0) to_fp8 = g.out_fp8.at(out_row(r), column());
     Vec x = vec(r, 4 * v);
     add_squares(g, r, v, x);
     uint2 bytes = quantize(x, inverse_scale);

@@ -12,15 +12,15 @@ struct Dense {
   static constexpr bool DEPENDENT = true;
 
   // Counted in clusters.
-  static DEVICE u32 row_tiles(const Arguments& g) { return (g.rows + ROWS * CLUSTER - 1) / (ROWS * CLUSTER); }
+  static DEVICE u32 row_tiles(const Arguments& g) { return (g.count.live() + ROWS * CLUSTER - 1) / (ROWS * CLUSTER); }
   static DEVICE u32 expert(const Arguments&, u32 row_tile) { return 0; }
   static DEVICE u32 choice(const Arguments&, u32 row_tile, u32 row) { return 0; }
   static DEVICE u32 index(u32 choice) { return choice; }
   // What a choice's result is multiplied by.
   static DEVICE float share(const Arguments&, u32 choice) { return 1.f; }
-  static DEVICE u32 a_rows(const Arguments& g) { return g.rows; }
+  static DEVICE u32 a_rows(const Arguments& g) { return g.count.all; }
   // The row of `a` for a tile's row. Padding gets some row that exists.
-  static DEVICE u32 a_row(const Arguments& g, u32 row, u32 index) { return min(row, g.rows - 1); }
+  static DEVICE u32 a_row(const Arguments& g, u32 row, u32 index) { return min(row, g.count.all - 1); }
   static DEVICE u32 out_row(u32 row, u32 index) { return row; }
 };
 

@@ -53,8 +53,8 @@ DEVICE float factor_of(const Arguments& g, u32 row) {
 
 template <int kLanes>
 DEVICE u32 residual_norm_of(const Arguments& g, u32 row) {
-  auto [mean, scale] = norm_of<kLanes, RESIDUAL_PARTIALS, RESIDUAL_WIDTH, RESIDUAL_CENTERED>(g.residual_squares, g.rows,
-                                                                                             row, g.residual_eps);
+  auto [mean, scale] = norm_of<kLanes, RESIDUAL_PARTIALS, RESIDUAL_WIDTH, RESIDUAL_CENTERED>(
+      g.residual_squares, g.count.all, row, g.residual_eps);
   // The shift must cancel the mean under the scale as it is rounded.
   return pack(scale, -mean * low(pack(scale, 0.f)));
 }
@@ -80,7 +80,7 @@ DEVICE void write_row_factors(const Arguments& g, Ring<1> ring, u32 warp) {
     if (PERSISTENT && tile.row != NONE) {
       UNROLL
       for (int r = 0; r < EACH; ++r)
-        Epilogue::prefetch(g, min(tile.row * ROWS + first + 32 * r, g.rows - 1), tile.column);
+        Epilogue::prefetch(g, min(tile.row * ROWS + first + 32 * r, g.count.all - 1), tile.column);
     }
   };
   if (!PERSISTENT && (BIAS || RESIDUAL_PARTIALS) && warp == 0) prefetch_vectors(g, Schedule(g).tile(g));

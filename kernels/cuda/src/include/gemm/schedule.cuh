@@ -32,7 +32,7 @@ struct SingleTile {
   u32 row_tiles;
   u32 at = 0;
 
-  DEVICE SingleTile(const Arguments& g) : row_tiles(Grouping::row_tiles(g)) {}
+  DEVICE SingleTile(const Arguments& g) : row_tiles(Grouping::BY_EXPERT ? Grouping::row_tiles(g) : 0) {}
   DEVICE bool ended() const { return at || Grouping::BY_EXPERT && blockIdx.y >= row_tiles; }
   DEVICE void advance() { at += 1; }
   // Clusters lie along x. With experts, y counts the rows, so that tiles which no expert needs start last.

@@ -14,7 +14,8 @@ enum {
   EXCLUDED_END,
   DRAW,                    // a float: the key less the score, which is what sampling has added
   BEST,                    // a float: the highest boost value among the allowed items under the prefix
-  ANCESTORS,               // the beam's row in each earlier step
+  LIVE_ROW,                // its row in the step's values, or NONE if the model need not run on it
+  ANCESTORS,               // the beam's row among the beams of each earlier step
   FED = ANCESTORS + STEP,  // with ECHO, the token that each earlier step chose
   BEAM_WORDS = FED + (ECHO ? STEP : 0),
 };
@@ -31,8 +32,10 @@ struct RulesHead {
   const uint2* mask;          // for each 32 ranks, the bits of those allowed and how many are allowed before; or null
   const float* boost_tree;    // with a mask and a boost, as in `MaskedBoosts`
   Backpointer* backpointers;  // null, or room for each step's survivors in turn
-  u32 given;  // whether `backpointers` already names the survivors, so that only their log-probabilities are wanted
-  u32 beam;   // most survivors
+  u32 given;    // whether `backpointers` already names the survivors, so that only their log-probabilities are wanted
+  u32 beam;     // most survivors
+  u32 top_k;    // unless it is zero, the search reports what so many results need
+  float floor;  // no survivor with a lower key goes on
   u32 seed;
   u32 seen;    // where in `lists` a bit for each token of its context starts
   u32 forced;  // codes of `prefix`
@@ -40,6 +43,7 @@ struct RulesHead {
 
 struct Rules : RulesHead {
   u32 prefix[LEVELS];
+  u32 widths[LEVELS];  // the most live rows after each level. The last also holds for the suffix
 
   DEVICE u32 allowed_before(u32 rank) const {
     uint2 word = mask[rank / 32];

@@ -57,16 +57,19 @@ struct Candidates {
   DEVICE const Rules& rules(u32 row) const { return all_rules[row / ROWS]; }
   DEVICE u32 code(u32 row, u32 slot) const { return CONSTRAIN ? edge_codes[beam(row)[FIRST_EDGE] + slot] : slot; }
   DEVICE u32 token(u32 code) const { return MAPPED ? tokens[code] : code; }
+  DEVICE float logit_at(u32 row, u32 column) const { return low(*logits.at(beam(row)[LIVE_ROW], column)); }
   DEVICE float logit(u32 row, u32 code) const {
     u32 column = MAPPED ? columns[code] : code;
-    return column == NONE ? -INF : low(*logits.at(row, column));
+    if (column == NONE) return -INF;
+    // A beam with children but no live row has only one, whose probability is one whatever its logit.
+    return LEGAL && beam(row)[LIVE_ROW] == NONE ? 0.f : logit_at(row, column);
   }
 
   // Of a candidate's code or token of the suffix, before any weight or penalty.
   DEVICE float logprob(u32 row, u32 slot) const {
     u32 tail = beam(row)[TAIL];
     if (!beam(row)[CHILDREN] && tail >= SUFFIX) return 0.f;
-    float own = beam(row)[CHILDREN] ? logit(row, code(row, slot)) : low(*logits.at(row, suffix[tail]));
+    float own = beam(row)[CHILDREN] ? logit(row, code(row, slot)) : logit_at(row, suffix[tail]);
     return own * parts.sharpness - normalizers[row];
   }
 
@@ -74,7 +77,7 @@ struct Candidates {
   DEVICE Vec eight(u32 row, u32 column) const {
     constexpr u32 LOWEST = 0xff80ff80u;
     if (column >= LOGITS) return {{LOWEST, LOWEST, LOWEST, LOWEST}};
-    Vec x = logits.load(row, column);
+    Vec x = logits.load(beam(row)[LIVE_ROW], column);
     if (LOGITS % 8 && column + 8 > LOGITS) return vec_of([&](int i) { return i < LOGITS % 8 ? element(x, i) : -INF; });
     return x;
   }

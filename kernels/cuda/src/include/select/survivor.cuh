@@ -5,9 +5,14 @@
 
 constexpr int SURVIVOR_WORDS = LAST ? TOKEN : BEAM_WORDS + (ECHO ? 2 : 1);
 
+// What the model's run on a survivor depends on.
+struct Survivor {
+  u32 token, first_edge, children, tail;
+};
+
 // `next_first` is where each child's own edges start. With a `key` of -INF the row holds no beam.
-DEVICE void write_survivor(const Candidates& c, const u32* next_first, u32 parent, u32 slot, float key, u32* survivors,
-                           u32 rank) {
+DEVICE Survivor write_survivor(const Candidates& c, const u32* next_first, u32 parent, u32 slot, float key,
+                               u32* survivors, u32 rank) {
   u32 beam[BEAM_WORDS + 2];
   UNROLL
   for (int w = 0; w < BEAM_WORDS; ++w) beam[w < FED ? w : w + 1] = c.beam(parent)[w];
@@ -36,10 +41,12 @@ DEVICE void write_survivor(const Candidates& c, const u32* next_first, u32 paren
   }
   beam[KEY] = __float_as_uint(LAST && key > -INF ? key - draw : key);
   beam[DRAW] = __float_as_uint(draw);
+  beam[LIVE_ROW] = NONE;
   beam[FED] = parent;
   beam[BEAM_WORDS + 1] = beam[TOKEN];
   if (LAST) survivors[rank] = beam[KEY];
   u32* out = survivors + LAST * SURVIVORS + rank * (SURVIVOR_WORDS - LAST);
   UNROLL
   for (int w = LAST; w < SURVIVOR_WORDS; ++w) out[w - LAST] = beam[w];
+  return {beam[TOKEN], beam[FIRST_EDGE], beam[CHILDREN], beam[TAIL]};
 }

@@ -4,7 +4,7 @@
 use super::{Attention, Queries};
 use crate::{
     Call, Matrix, Operand, Ptr, Target,
-    call::{args, kernel},
+    call::{args, kernel, row_count},
 };
 
 /// Shorter contexts take less time than joining their runs would.
@@ -41,12 +41,11 @@ impl Attention {
             "join",
             HEAD_DIM = head_dim,
             HEADS = self.heads(),
-            BEAMS = queries.rows / self.batch,
             RUNS = runs,
             FP8 = out.fp8().is_some(),
         );
         let threads = queries.rows * self.heads() * (head_dim / 8).next_power_of_two();
-        let args = args![out, self.normalizers, partial, normalizers, queries.rows];
+        let args = args![out, self.normalizers, partial, normalizers, row_count(queries.rows)];
         let apart =
             Self { runs, out: Operand::Bf16(partial), normalizers: Some(normalizers), ..self };
         (apart, kernel.spread(threads, args))

@@ -67,7 +67,9 @@ impl Attention {
             let split =
                 lone && warpgroups == 1 && self.projection.is_none() && self.max_keys() > 64;
             let few = if split { 512 } else { 64 };
-            let keys = if warpgroups == 4 || self.max_keys() / self.runs <= few { 64 } else { 128 };
+            // A token's rounding depends on the tile of keys, so all tilings of tokens have the same.
+            let most = if self.rows().0 == 0 { most } else { warpgroups };
+            let keys = if most == 4 || self.max_keys() / self.runs <= few { 64 } else { 128 };
             AttentionTiling { warpgroups, keys, split }
         };
         choices.into_iter().take(2).map(tiling).collect()
@@ -133,6 +135,7 @@ impl Attention {
             TileMap::ragged(keys, max_len, tile),
             TileMap::ragged(values, max_len, tile),
             self.spans,
+            self.query_spans,
             self.normalizers,
             DeviceProjection { squares, bias, rows: rows.rows, eps },
             self.scale * LOG2_E,

@@ -31,6 +31,8 @@ pub struct GemmShape {
     pub adds_experts: bool,
     /// Whether its epilogue is [`super::Epilogue::Logits`].
     pub summarizes: bool,
+    /// What a tile's columns must be a multiple of, if the result's spans are settled already.
+    pub unit: Option<usize>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -51,7 +53,7 @@ impl Tiling {
             work.group_tile.is_none_or(|rows| rows == 64 * warpgroups)
         });
         let unit = if work.summarizes { Selection::SUMMARY } else { 32 << u8::from(work.gated) };
-        let unit = work.head_tile.unwrap_or(unit);
+        let unit = work.head_tile.or(work.unit).unwrap_or(unit);
         // With the experts' rows in registers too, tiles of 192 columns are about 20% slower.
         let widest = work.head_tile.unwrap_or(if work.adds_experts { 128 } else { 256 });
         let widths = (unit..=widest).rev().filter(move |n| n % unit == 0);

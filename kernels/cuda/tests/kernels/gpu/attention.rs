@@ -61,7 +61,14 @@ fn attend(rig: &Rig, case: Case, call: Option<&dyn Fn(Attention) -> Call>) {
     let starts: Vec<usize> = (0..=LENS.len()).map(|request| LENS[..request].iter().sum()).collect();
     let span = |(request, ends): (usize, &[usize])| cpu::Span {
         queries: if let Queries::Beams(beams) = kind {
-            request * beams..(request + 1) * beams
+            // Requests have all, some or none of their beams, unless runs need room for all.
+            let each = if case.runs > 1 {
+                [beams; 5]
+            } else {
+                [beams, beams.div_ceil(3), beams, 0, beams]
+            };
+            let rows = |request| each[..request].iter().sum();
+            rows(request)..rows(request + 1)
         } else {
             ends[0]..ends[1]
         },
@@ -134,6 +141,9 @@ fn attend(rig: &Rig, case: Case, call: Option<&dyn Fn(Attention) -> Call>) {
         scale,
         values: if case.same { keys } else { put(&v) },
         spans: rig.raw(&Vec::from_iter(starts.windows(2).flatten().map(|&row| row as u32))),
+        query_spans: rig.raw(&Vec::from_iter(
+            spans.iter().map(|span| [span.queries.start, span.queries.end].map(|row| row as u32)),
+        )),
         batch: LENS.len(),
         max_len: MAX_LEN,
         window: case.window.map(|window| window.saturating_sub(case.prefix)),

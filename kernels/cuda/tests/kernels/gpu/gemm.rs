@@ -77,7 +77,9 @@ fn gemm(
     });
     let added =
         (plus && tiling.columns <= 160).then(|| rig.random(rows * (1 + case % 4), width, 1.0));
-    let tiles = width.div_ceil(tiling.columns >> u8::from(gated));
+    let tile = tiling.columns >> u8::from(gated);
+    let spans = if case > 3 && tile.is_multiple_of(64) { 2 } else { 1 };
+    let tiles = width.div_ceil(tile / spans);
     let out =
         residual.as_ref().map_or_else(|| rig.blank(rows, width), |residual| rig.put(residual));
     let gemm = Gemm {
@@ -94,7 +96,8 @@ fn gemm(
         },
         backwards: case > 4,
         out: Some(out),
-        out_fp8: out_fp8.then(|| rig.blank_fp8(rows, width, tiling.columns >> u8::from(gated))),
+        spans,
+        out_fp8: out_fp8.then(|| rig.blank_fp8(rows, width, tile / spans)),
         out_squares: Some(blank_squares(rig, rows, tiles, case.is_multiple_of(2))),
         ..Gemm::new(a, w, tiling)
     };

@@ -109,11 +109,12 @@ fn gather_puts_lookups_side_by_side() {
 fn gather_finds_a_beams_request_and_position() {
     let rig = Rig::new();
     let (x, spans) = (rig.random(42, 24, 1.0), rig.raw(&[0u32, 7, 7, 7, 7, 47]));
+    let requests = (rig.raw(&Vec::from_iter((0..15u32).map(|row| row / 5))), 1);
     for (index, rows) in [
         (Index::Repeated(5), [0, 1, 2]),
         (Index::Repeated(u32::MAX as usize), [0, 0, 0]),
-        (Index::Position { spans, beams: 5, step: 0 }, [6, 0, 39]),
-        (Index::Position { spans, beams: 5, step: 2 }, [8, 1, 41]),
+        (Index::Position { requests, spans, step: 0 }, [6, 0, 39]),
+        (Index::Position { requests, spans, step: 2 }, [8, 1, 41]),
     ] {
         let out = rig.blank(15, 13);
         rig.run(&[gather(&[Lookup { table: rig.put(&x).columns(3, 13), index }], out)]);
@@ -264,7 +265,8 @@ fn rotary_positions_after_a_head_norm() {
         let places: Vec<u32> = (0..15).map(|row| [7, 0, 40][row / 5] + 2).collect();
         let positions = match beams {
             Some(beams) => {
-                Positions::After { spans: rig.raw(&[0u32, 7, 7, 7, 7, 47]), beams, step: 3 }
+                let requests = (rig.raw(&Vec::from_iter((0..15u32).map(|row| row / beams))), 1);
+                Positions::After { requests, spans: rig.raw(&[0u32, 7, 7, 7, 7, 47]), step: 3 }
             }
             None => Positions::Listed(rig.raw(&places)),
         };
@@ -278,6 +280,7 @@ fn rotary_positions_after_a_head_norm() {
             norm,
             factor: if start == 0 { 0.3 } else { 1.0 },
             out: out.columns(start, width),
+            destinations: None,
         });
         rig.run(&[Rotate { parts: &parts, head_dim, turns, positions }.call()]);
         let x = if normed {

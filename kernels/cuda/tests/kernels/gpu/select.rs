@@ -10,7 +10,7 @@ use crate::rig::{Host, Rig};
 const LEVELS: usize = 3;
 const STEP: usize = 1;
 const BATCH: usize = 3;
-/// The words before a beam's ancestors that only rules and parts use.
+/// The words before a beam's live row that only rules and parts use.
 const UNUSED: usize = 5;
 const NONE: u32 = u32::MAX;
 
@@ -98,27 +98,38 @@ fn select(rig: &Rig, case: Case, scores: Scores) {
     let caps = [NONE, kept as u32, kept as u32 / 2 + 1];
     let mut rules = vec![0; BATCH * Rules::words(LEVELS)];
     for (words, cap) in rules.chunks_mut(Rules::words(LEVELS)).zip(caps) {
-        Rules { beam: cap, ..Rules::default() }.write(words);
+        Rules { beam: cap, ..Rules::default() }.write(LEVELS, words);
     }
+    let firsts = [rig.raw(&next_first)];
+    // The rows of the logits are in reverse, and each has the ancestor 55.
+    let reversed = Host::from_fn(all, width, |row, c| logits.row(all - 1 - row)[c]);
+    let words = |(row, (beam, _)): (usize, &([u32; 9], u32))| {
+        [&beam[..8], &[0; UNUSED], &[(all - 1 - row) as u32], &beam[8..]].concat()
+    };
+    let header = rig.raw(&vec![0u32; LiveRows::header_words(BATCH)]);
+    let live = LiveRows { header, table: rig.poison(16 * BATCH * kept), step: STEP + 1 };
+    let next = NextStep { beams: rig.poison(4 * (11 + UNUSED) * BATCH * kept), live, rows: kept };
     let selection = Selection {
-        logits: rig.put(&logits),
+        logits: rig.put(&reversed),
         beams: Beams {
-            ptr: rig.raw(&Vec::from_iter(
-                beams.iter().flat_map(|(beam, _)| [&beam[..8], &[0; UNUSED], &beam[8..]].concat()),
-            )),
+            ptr: rig.raw(&Vec::from_iter(beams.iter().enumerate().flat_map(words))),
             levels: LEVELS,
             step: STEP,
             echo: false,
         },
+        live: LiveRows { table: rig.raw(&[0u32, 0, 55].repeat(all)), step: STEP, ..live },
+        requests: BATCH,
         rows,
         kept,
         codes,
         children: match case.children {
             None => Children::All { next_codes: 2 },
-            Some(_) => {
-                let (codes, next_first) = (rig.raw(&edges), Some(rig.raw(&next_first)));
-                Children::Catalog { codes, ranks: Ptr::default(), boosts: None, next_first }
-            }
+            Some(_) => Children::Catalog {
+                codes: rig.raw(&edges),
+                ranks: Ptr::default(),
+                boosts: None,
+                firsts: &firsts,
+            },
         },
         legal: case.legal,
         columns: case.mapped.then(|| rig.raw(&columns)),
@@ -127,16 +138,18 @@ fn select(rig: &Rig, case: Case, scores: Scores) {
         parts: Parts::default(),
         rules: rig.raw(&rules),
         lists: Ptr::default(),
-        summaries: case.summarized.then(|| rig.raw(&summaries(&logits).values)),
+        summaries: case.summarized.then(|| rig.raw(&summaries(&reversed).values)),
         kept_before: 0,
-        last: false,
-        survivors: rig.poison(4 * (10 + UNUSED) * BATCH * kept),
+        next: Some(next),
+        outputs: (rig.poison(4 * BATCH * Report::words(LEVELS)), Report::words(LEVELS)),
+        keys: (Ptr::default(), kept),
         scratch: Ptr::default(),
     };
     let selection = Selection { scratch: rig.poison(selection.scratch_bytes()), ..selection };
     rig.run(&selection.calls(rig.target));
-    let survivors: Vec<[u32; 10 + UNUSED]> = rig.read(selection.survivors, BATCH * kept);
-    let survivors = Vec::from_iter(survivors.iter().map(|s| [&s[..8], &s[8 + UNUSED..]].concat()));
+    let survivors: Vec<[u32; 11 + UNUSED]> = rig.read(next.beams, BATCH * kept);
+    check_live_rows(rig, next, &survivors, case);
+    let survivors = Vec::from_iter(survivors.iter().map(|s| [&s[..8], &s[9 + UNUSED..]].concat()));
     let offsets = Vec::from_iter(rig.read(selection.scratch, 4 * all).into_iter().step_by(4));
     let offsets: &[f32] = &offsets;
 
@@ -215,6 +228,25 @@ fn select(rig: &Rig, case: Case, scores: Scores) {
             );
         }
     }
+}
+
+/// Each survivor that goes on has a row in its request's span, best first, and all other rows are zeros.
+fn check_live_rows(rig: &Rig, next: NextStep, survivors: &[[u32; 11 + UNUSED]], case: Case) {
+    let table: Vec<[u32; 4]> = rig.read(next.live.table, BATCH * case.kept);
+    let spans: Vec<[u32; 2]> = rig.read(next.live.spans(), BATCH);
+    for (request, (own, &[first, end])) in survivors.chunks(case.kept).zip(&spans).enumerate() {
+        let goes_on = |s: &&[u32; 11 + UNUSED]| {
+            f32::from_bits(s[0]).is_finite() && (s[6] > 0 || (s[7] as usize) < case.suffix)
+        };
+        assert!(own.iter().filter(goes_on).map(|s| s[8 + UNUSED]).eq(first..end), "{case:?}");
+        for s in own.iter().filter(goes_on) {
+            let parent = (BATCH * case.rows) as u32 - 1 - s[10 + UNUSED];
+            assert_eq!(table[s[8 + UNUSED] as usize], [s[4], request as u32, 55, parent]);
+        }
+    }
+    let count = rig.read::<u32>(next.live.count(), 1)[0];
+    assert_eq!(count, spans.iter().map(|[first, end]| end - first).sum::<u32>());
+    assert!(table[count as usize..].iter().all(|entry| *entry == [0; 4]));
 }
 
 fn on_all_scores(cases: &[Case]) {

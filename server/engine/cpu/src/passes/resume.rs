@@ -4,23 +4,22 @@
 //! before them, so that its readers see the whole context.
 
 use std::{
-    collections::{BTreeSet, HashMap, HashSet},
+    collections::{BTreeSet, HashMap},
     mem,
 };
 
-use recogem_contract::{Pooling, Rows};
+use recogem_contract::Rows;
+use recogem_engine::context_cache::Match;
 use recogem_engine_stages::{Attention, Kv, Operator, ValueId, ValueInfo};
 
-use crate::fused::{Fused, Match, Node, Op, Program, Resume};
+use crate::fused::{Fused, Node, Op, Program, Resume};
 
-/// It declines a context stage of only look-ups and projections, which costs little more than a copy.
 pub fn run(program: &mut Program) {
-    let context = &program.stages[0];
-    let is_costly = |node: &Node| matches!(node.op, Op::Attention(_) | Op::Ffn(_) | Op::Experts(_));
-    if !context.nodes.iter().any(is_costly) {
+    if !program.has_costly_context() {
         return;
     }
-    let by = if is_causal(program) { Match::Prefix } else { Match::Whole };
+    let context = &program.stages[0];
+    let by = if program.has_causal_context() { Match::Prefix } else { Match::Whole };
     let mut kept = BTreeSet::from_iter(context.outputs.iter().copied());
     if by == Match::Prefix {
         // The last token is always computed, and with it every value that has one row for a request.
@@ -51,24 +50,4 @@ pub fn run(program: &mut Program) {
     for value in read.chain(&mut context.outputs) {
         *value = whole.get(value).copied().unwrap_or(*value);
     }
-}
-
-/// Whether no token's row depends on a later token, and the steps need no mean over the tokens.
-fn is_causal(program: &Program) -> bool {
-    // A pooled value has seen its whole sequence, and so has all that is made from it.
-    let mut pooled = HashSet::new();
-    program.stages[0].nodes.iter().all(|Node { out, op }| {
-        if matches!(op, Op::Pool { .. }) || op.inputs().iter().any(|input| pooled.contains(input)) {
-            pooled.insert(*out);
-        }
-        match (op, program[*out].shape.rows) {
-            (Op::Pool { input, kind }, _) => {
-                *kind == Pooling::Last || program[*input].shape.rows != Rows::Context
-            }
-            (_, Rows::Requests | Rows::Beams) => true,
-            (_, Rows::Sequence(_) | Rows::Context) => {
-                op.properties().causal && !pooled.contains(out)
-            }
-        }
-    })
 }

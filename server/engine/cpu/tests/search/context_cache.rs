@@ -2,65 +2,25 @@
 
 use std::sync::Arc;
 
-use rand::{RngExt, SeedableRng, rngs::StdRng, seq::IndexedRandom};
-use recogem_contract::{Contract, Trie};
-use recogem_engine::{Artifacts, ContextUsage, Device, Events, Query, Rules, Scoring, SidTree};
-use recogem_engine_cpu::{Cached, Cpu, Match, optimize};
-use recogem_engine_stages::testing::{self, edited, gpt, lazy, post_norm, qwen3, t5, unusual};
+use rand::{RngExt, SeedableRng, rngs::StdRng};
+use recogem_contract::Trie;
+use recogem_engine::{Artifacts, ContextUsage, Device, Events, Query, Rules, context_cache::Match};
+use recogem_engine_cpu::{Cpu, cached, optimize};
+use recogem_engine_reference::{
+    check_cached_traffic, fresh_query as fresh, small_catalog, starting_like,
+};
+use recogem_engine_stages::testing::{self, lazy, qwen3, t5};
 use serde_json::{Value, json};
 
 use crate::artifacts;
-
-/// [`unusual`] with nothing pooled into its tokens, so that it is causal and has a layout.
-fn causal_with_layout() -> Value {
-    let graph = edited(unusual(), "age", json!({"from_end": false}));
-    let mut graph = edited(graph, "own", json!({"input": "start"}));
-    let start =
-        json!({"name": "start", "op": "constant", "weight": "separator", "rows": "requests"});
-    graph["context"].as_array_mut().unwrap().insert(0, start);
-    edited(graph, "joined", json!({"inputs": ["start", "first", "second", "end"]}))
-}
-
-fn graphs() -> Vec<(Value, Match)> {
-    let window = json!({"use_sliding_window": true, "max_window_layers": 0, "sliding_window": 19});
-    // An epsilon that differs by next to nothing keeps step 0 out of the prefill.
-    let norm = "model.layers.0.input_layernorm";
-    vec![
-        (qwen3(json!({})), Match::Prefix),
-        (qwen3(window), Match::Prefix),
-        (edited(qwen3(json!({})), norm, json!({"eps": 1.0001e-6})), Match::Prefix),
-        (gpt(), Match::Prefix),
-        (causal_with_layout(), Match::Prefix),
-        (t5(json!({})), Match::Whole),
-        (post_norm(128, 64), Match::Whole),
-        (unusual(), Match::Whole),
-    ]
-}
 
 /// The seeds decide its weights and its catalog.
 fn version(graph: Value, weights: u64, catalog: u32) -> Artifacts {
     let policy = "{beam: 6, max_batch: 4, profiles: {free: {constrain: false, beam: 3}}}";
     let (plan, mut rng) = (Arc::new(testing::plan(graph, policy)), StdRng::seed_from_u64(weights));
-    let sids = sids(catalog);
+    let sids = small_catalog(catalog);
     let trie = Trie::from_sorted(3, sids.iter().map(|sid| &sid[..]));
     artifacts(plan, trie, |_, _| rng.random_range(-0.5..0.5))
-}
-
-fn sids(catalog: u32) -> Vec<[u32; 3]> {
-    (0..40).map(|i| [i / 8, i % 8 / 2, i % 2 + catalog]).collect()
-}
-
-fn fresh(contract: &Contract, seed: u64, len: usize) -> Query {
-    let rules = Rules { reuses_context: true, logprobs: true, ..Rules::default() };
-    Query { rules, ..Query::synthetic(contract, seed, |_| len) }
-}
-
-/// `query` with the first `len` events of its first input taken from `from`.
-fn starting_like(mut query: Query, from: &Query, len: usize) -> Query {
-    let (Events { ids, len: own, .. }, from) = (&mut query.inputs[0], &from.inputs[0]);
-    let words = len.min(*own).min(from.len) * ids.len().checked_div(*own).unwrap_or(0);
-    ids[..words].copy_from_slice(&from.ids[..words]);
-    query
 }
 
 fn usage(cpu: &Cpu) -> ContextUsage {
@@ -76,45 +36,12 @@ fn reused(cpu: &Cpu, model: &dyn recogem_engine::Model, query: &Query) -> u64 {
 
 #[test]
 fn any_traffic_gets_the_uncached_answers_through_swaps_and_evictions() {
-    for (number, (graph, by)) in graphs().into_iter().enumerate() {
-        let mut rng = StdRng::seed_from_u64(number as u64);
-        let versions = [(0, 0), (0, 1), (1, 0)].map(|(w, c)| (version(graph.clone(), w, c), c));
-        let contract = &versions[0].0.plan.contract;
-        let cached = Cached::of(&optimize(&versions[0].0.plan)).unwrap();
-        assert_eq!(cached.by, by, "graph {number}");
-        let limit = 6 * cached.bytes(contract.max_context()) as u64;
-        let (cpu, plain) = (Cpu::with_context_cache(limit), Cpu::with_context_cache(0));
-        let staged = versions.each_ref().map(|(v, _)| [&cpu, &plain].map(|d| d.stage(v).unwrap()));
-        let mut sent = vec![fresh(contract, 0, 50)];
-        for round in 0..40 {
-            let mut next = || {
-                let earlier = sent[sent.len().saturating_sub(5)..].choose(&mut rng).unwrap();
-                let new = fresh(contract, rng.random(), rng.random_range(0..50));
-                sent.push(match rng.random_range(0..4) {
-                    0 => new,
-                    1 => starting_like(new, earlier, rng.random_range(0..50)),
-                    _ => earlier.clone(),
-                });
-                sent[sent.len() - 1].clone()
-            };
-            let batch = Vec::from_iter((0..1 + round % 4).map(|_| next()));
-            let (which, flow) = (rng.random_range(0..3), rng.random_range(0..2));
-            let (version, catalog) = &versions[which];
-            let sids = sids(*catalog);
-            let sids = sids.iter().step_by(7).map(|sid| &sid[..]);
-            let sids = &SidTree::new(&version.trie, &contract.flows[flow], sids).unwrap();
-            let scoring = Vec::from_iter(batch.iter().map(|query| Scoring { query, sids }));
-            let [found, expected] = staged[which].each_ref().map(|model| match round % 3 {
-                0 => model.score(flow, &scoring).unwrap(),
-                _ => model.search(flow, &Vec::from_iter(&batch)).unwrap(),
-            });
-            assert!(expected.iter().all(|ranking| !ranking.scores.is_empty()));
-            assert_eq!(found, expected, "graph {number}, round {round}");
-            assert!(usage(&cpu).bytes <= limit);
-        }
-        let ContextUsage { tokens, reused, .. } = usage(&cpu);
-        assert!(tokens / 10 < reused && reused < tokens, "graph {number}: {reused} of {tokens}");
-        assert_eq!(usage(&plain), ContextUsage::default());
+    for (seed, (graph, causal)) in (0..).zip(testing::costly_contexts()) {
+        let versions = [0, 1].map(|weights| version(graph.clone(), weights, 0));
+        let cached = cached(&optimize(&versions[0].plan)).unwrap();
+        assert_eq!(cached.by == Match::Prefix, causal, "graph {seed}");
+        let limit = 6 * cached.bytes(versions[0].plan.contract.max_context()) as u64;
+        check_cached_traffic(&Cpu::with_context_cache(limit), versions.each_ref(), limit, seed);
     }
 }
 
@@ -182,5 +109,5 @@ fn a_token_that_overflows_spoils_no_context_that_shares_its_start() {
 
 #[test]
 fn a_context_of_only_look_ups_and_projections_is_not_kept() {
-    assert_eq!(Cached::of(&optimize(&testing::plan(lazy(json!({})), ""))), None);
+    assert_eq!(cached(&optimize(&testing::plan(lazy(json!({})), ""))), None);
 }

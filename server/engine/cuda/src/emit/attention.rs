@@ -112,17 +112,21 @@ fn over_context(
         activation,
     } = attention;
     let Kv { keys, values } = context.expect("an attention has a context or a prefix");
-    let (keys, values) = (e.read_matrix(keys), e.read_matrix(values));
+    let [keys, values] = [keys, values].map(|id| {
+        let computed = e.read_matrix(id);
+        e.resumed_output(id).map_or(computed, |(all, _)| Held::fixed(all))
+    });
     let (target, max_len) = (e.bucket.target, e.contract().max_context());
     let whole = ops::Attention {
         queries,
         projection,
-        kind: e.beams.map_or(Queries::Tokens { causal }, |_| Queries::Beams(e.beams_per_request())),
+        kind: e.live.map_or(Queries::Tokens { causal }, |l| Queries::Beams(e.bucket.rows(l.step))),
         keys: *keys,
         values: *values,
         head_dim,
         scale,
-        spans: e.spans(),
+        spans: e.key_spans(),
+        query_spans: e.spans(),
         batch: e.bucket.batch,
         max_len,
         // The prefix has the newest keys, and the context gets what is left of the window.
@@ -132,7 +136,7 @@ fn over_context(
         after: prefix.len(),
         activation,
         normalizers,
-        backwards: e.beams.is_some() && e.next_direction(),
+        backwards: e.live.is_some() && e.next_direction(),
         out,
     };
     // Few beams over a long context would leave most of the card idle, so the keys are split into

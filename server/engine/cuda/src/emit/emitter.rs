@@ -12,11 +12,11 @@ use crate::{
     bucket::Bucket,
     constant::Constant,
     formats::{Format, Formats},
-    fused::Program,
+    fused::{Node, Op, Program},
     inputs::{Inputs, List},
     kernels::{
         Call, Matrix, Ptr, Quantized, Squares,
-        ops::{self, Beams, Positions},
+        ops::{self, LiveRows, Positions},
     },
     layout::Columns,
 };
@@ -31,8 +31,11 @@ pub struct Emitter<'a> {
     pub arena: Arena,
     /// Whether the current stage's projections are in FP8.
     pub fp8: bool,
-    /// The beams that enter the current step. `None` in the context stage.
-    pub beams: Option<Beams>,
+    /// The current step's rows. `None` in the context stage.
+    pub live: Option<LiveRows>,
+    /// Where the context stage resumes cached contexts, those of its outputs that it reads only as
+    /// keys and values.
+    only_attended: Vec<ValueId>,
     values: Vec<Option<Value>>,
     /// For each value, the reads that are yet to be emitted.
     reads_left: Vec<usize>,
@@ -51,7 +54,12 @@ impl<'a> Emitter<'a> {
         at: Addresses<'a>,
     ) -> Self {
         let readers = Readers::new(program);
+        let is_attended = |id: &ValueId| {
+            let attends = |node: &&Node| matches!(&node.op, Op::Attention(a) if a.query != *id);
+            at.layout.resumes() && readers.of(*id).iter().all(attends)
+        };
         Self {
+            only_attended: at.layout.context_outputs.keys().copied().filter(is_attended).collect(),
             program,
             formats,
             bucket,
@@ -59,7 +67,7 @@ impl<'a> Emitter<'a> {
             inputs: at.layout.inputs(&bucket.plan.contract, tokens),
             arena: Arena::new(at.arena.offset(at.layout.end)),
             fp8: false,
-            beams: None,
+            live: None,
             values: vec![None; program.value_count()],
             reads_left: program.values().map(|value| readers.of(value).len()).collect(),
             backwards: false,
@@ -67,13 +75,23 @@ impl<'a> Emitter<'a> {
         }
     }
 
-    pub fn begin_stage(&mut self, kind: StageKind, beams: Option<Beams>) {
-        (self.fp8, self.beams) = (self.bucket.is_fp8(kind), beams);
+    pub fn begin_stage(&mut self, kind: StageKind, live: Option<LiveRows>) {
+        (self.fp8, self.live) = (self.bucket.is_fp8(kind), live);
     }
 
     pub fn push(&mut self, class: Class, call: Call) {
+        // Step 0 has a row for each request, and no count to wait for.
+        let call = match self.live {
+            Some(live) if live.step > 0 => call.on_live_rows(live.count()),
+            _ => call,
+        };
+        self.push_on_all_rows(class, call);
+    }
+
+    /// Has the call run on dead rows too.
+    pub fn push_on_all_rows(&mut self, class: Class, call: Call) {
         self.list.calls.push(call);
-        self.list.labels.push((self.beams.map(|beams| beams.step), class));
+        self.list.labels.push((self.live.map(|live| live.step), class));
     }
 
     /// Marks the end of a node's calls, or of a selection's.
@@ -109,35 +127,41 @@ impl<'a> Emitter<'a> {
         self.input(self.inputs.lists[&list].start)
     }
 
-    /// The context tokens of each of the current stage's requests.
+    /// The rows of each request's context, among the keys that the current stage attends to.
+    pub fn key_spans(&self) -> Ptr {
+        let whole = self.live.is_some() || self.at.layout.resumes();
+        self.input(if whole { self.inputs.step_spans } else { self.inputs.spans })
+    }
+
+    /// Each request's rows in the current stage.
     pub fn spans(&self) -> Ptr {
-        self.input(if self.beams.is_some() { self.inputs.step_spans } else { self.inputs.spans })
+        self.live.map_or(self.input(self.inputs.spans), |live| live.spans())
     }
 
     /// Where the current stage's tokens or beams stand.
     pub fn positions(&self) -> Positions {
-        match self.beams {
+        match self.live {
             None => Positions::Listed(self.list(List::Positions(Rows::Context))),
-            Some(beams) => Positions::After {
-                spans: self.spans(),
-                beams: self.beams_per_request(),
-                step: beams.step + usize::from(!self.program.starts_in_context),
+            Some(live) => Positions::After {
+                requests: live.requests(),
+                spans: self.key_spans(),
+                step: live.step + usize::from(!self.program.starts_in_context),
             },
         }
     }
 
-    pub fn step_beams(&self) -> Beams {
-        self.beams.expect("the planner keeps beams out of the context stage")
-    }
-
-    /// How many beams each request has in the current step.
-    pub fn beams_per_request(&self) -> usize {
-        self.bucket.flow.steps[self.step_beams().step].rows
+    pub fn step_rows(&self) -> LiveRows {
+        self.live.expect("the planner keeps beams out of the context stage")
     }
 
     /// Each beam's ancestors in the `earlier` steps before this one.
     pub fn ancestors(&self, earlier: usize) -> (Ptr, usize) {
-        self.step_beams().ancestors(self.step_beams().step - earlier)
+        self.step_rows().ancestors(self.step_rows().step - earlier)
+    }
+
+    /// Whether a row must get the same bits in every bucket, since the context cache may keep it.
+    pub fn is_invariant(&self) -> bool {
+        self.live.is_none() && self.at.layout.cached.is_some()
     }
 }
 
@@ -149,6 +173,14 @@ impl Emitter<'_> {
             let copy = ops::Activate { input: value.matrix(), out: *out, ..Default::default() };
             self.push(Class::Other, copy.call());
             value.bf16 = Some(out);
+        }
+        if let Some((out, rows)) = self.resumed_output(id)
+            && self.at.layout.context_outputs[&id].width == out.width
+            && value.matrix() != out
+        {
+            let (input, destinations) = (value.matrix(), Some(rows));
+            let copy = ops::Activate { input, out, destinations, ..Default::default() };
+            self.push(Class::Other, copy.call());
         }
         let format = self.formats.of(id);
         let (squares, fp8) =
@@ -181,11 +213,30 @@ impl Emitter<'_> {
         self.context_output(id).or_else(reused).unwrap_or_else(fresh)
     }
 
-    /// Where a value is if the context stage leaves it for the steps.
+    /// Where a value is if the context stage leaves it for the steps, row for row.
     pub fn context_output(&self, id: ValueId) -> Option<Held<Matrix>> {
+        let stored = self.stored(id, self.rows(id)).filter(|_| self.resumed_output(id).is_none());
+        stored.map(Held::fixed)
+    }
+
+    /// For an output of the running context stage that also has rows from the cache: all its rows,
+    /// and the list of those that the computed ones go to.
+    pub fn resumed_output(&self, id: ValueId) -> Option<(Matrix, Ptr)> {
+        let resumed = self.live.is_none() && self.at.layout.resumes();
+        let all = self.stored(id, self.contract().max_batch * self.contract().max_context());
+        let all = all.filter(|_| resumed && self.program[id].shape.rows == Rows::Context)?;
+        Some((all, self.list(List::OutputRows)))
+    }
+
+    /// [`Emitter::resumed_output`], if nothing needs the computed rows by themselves.
+    pub fn resumed_only(&self, id: ValueId) -> Option<(Matrix, Ptr)> {
+        self.resumed_output(id).filter(|_| self.only_attended.contains(&id))
+    }
+
+    fn stored(&self, id: ValueId, rows: usize) -> Option<Matrix> {
         let Columns { offset, width, start } = *self.at.layout.context_outputs.get(&id)?;
-        let whole = Matrix::new(self.at.arena.offset(offset), self.rows(id), width);
-        Some(Held::fixed(whole.columns(start, self.program.width(id))))
+        let whole = Matrix::new(self.at.arena.offset(offset), rows, width);
+        Some(whole.columns(start, self.program.width(id)))
     }
 
     fn rows(&self, id: ValueId) -> usize {
@@ -194,7 +245,7 @@ impl Emitter<'_> {
             Rows::Context => self.inputs.tokens,
             Rows::Requests => self.bucket.batch,
             // Before any step, there is one beam for each request.
-            Rows::Beams => self.bucket.beams(self.beams.map_or(0, |beams| beams.step)),
+            Rows::Beams => self.bucket.beams(self.live.map_or(0, |live| live.step)),
         }
     }
 

@@ -1,5 +1,6 @@
 //! One GEMM: our own kernel where the target has wgmma, and elsewhere cuBLASLt with any activation after it.
 
+use recogem_contract::Softmax;
 use recogem_engine_stages::ValueId;
 
 use super::{calls::Class, emitter::Emitter, value::Value};
@@ -12,6 +13,9 @@ use crate::{
         ops::{self, Epilogue, GemmShape, Grouping, Tiling},
     },
 };
+
+/// In a GEMM of less work, waiting for the count of live rows would take over 1% of the time.
+const BRIEF_FLOPS: f64 = 5e9;
 
 pub struct Gemm<'a> {
     pub weight: Weight,
@@ -107,7 +111,11 @@ impl Gemm<'_> {
             _ => weight.order.rows_per_column(),
         };
         let rows = self.rows(a);
+        // Rounding depends on the spans of scales and squares, which otherwise follow the tile's columns.
+        let has_spans = format.fp8 || format.squares;
+        let fixed_span = (has_spans && e.is_invariant()).then_some(64 << u8::from(format.fp8));
         let shape = GemmShape {
+            unit: fixed_span.map(|span| span * per_column),
             rows,
             columns: weight.rows(e.contract()) / weight.order.rows_per_column() * per_column,
             depth: a.width(),
@@ -121,9 +129,12 @@ impl Gemm<'_> {
             summarizes: matches!(epilogue, Epilogue::Logits { .. }),
             adds_experts: matches!(epilogue, Epilogue::Linear { expert_rows: Some(_), .. }),
         };
-        // Readers are compiled for the spans of scales and squares, which follow the tile's columns.
-        let tilings = Tiling::likeliest(shape, !format.fp8 && !format.squares);
-        let (width, span) = (weight.outputs(e.contract()), tilings[0].columns / per_column);
+        // Readers are compiled for the spans.
+        let tilings = Tiling::likeliest(shape, !has_spans || fixed_span.is_some());
+        let span = fixed_span.unwrap_or(tilings[0].columns / per_column);
+        let spans = |tiling: Tiling| fixed_span.map_or(1, |_| tiling.columns / per_column / span);
+        let tilings = Vec::from_iter(tilings.into_iter().map(|tiling| (tiling, spans(tiling))));
+        let width = weight.outputs(e.contract());
         let fp8 = format.fp8.then(|| e.quantized(rows, width, span));
         let squares = e.squares(rows, width.div_ceil(span), format);
         let gemm = ops::Gemm {
@@ -136,9 +147,15 @@ impl Gemm<'_> {
             out: out.as_deref().copied(),
             out_fp8: fp8.as_deref().copied(),
             out_squares: squares.as_deref().copied(),
-            ..ops::Gemm::new(a, w, tilings[0])
+            ..ops::Gemm::new(a, w, tilings[0].0)
         };
-        e.push(Class::Gemm, gemm.among(&tilings, e.bucket.target));
+        let call = gemm.among(&tilings, e.bucket.target);
+        // Tiles that all run at once end no sooner for being fewer, unless forced codes leave none.
+        let is_brief = !tilings[0].0.persistent && call.work().flops < BRIEF_FLOPS;
+        match is_brief && e.bucket.flow.softmax != Softmax::Legal {
+            true => e.push_on_all_rows(Class::Gemm, call),
+            false => e.push(Class::Gemm, call),
+        }
         Value { bf16: out, fp8, squares, ..Value::default() }
     }
 

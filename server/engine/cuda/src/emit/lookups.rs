@@ -44,8 +44,10 @@ pub fn position(
     rows: Rows,
     from_end: bool,
 ) -> Value {
-    let index = match e.beams.map(|_| e.positions()) {
-        Some(Positions::After { spans, beams, step }) => Index::Position { spans, beams, step },
+    let index = match e.live.map(|_| e.positions()) {
+        Some(Positions::After { requests, spans, step }) => {
+            Index::Position { requests, spans, step }
+        }
         _ => Index::Listed(e.list(List::of_position(rows, from_end)), 1),
     };
     let lookup = lookup(e, table, index);
@@ -53,7 +55,7 @@ pub fn position(
 }
 
 pub fn token(e: &mut Emitter, out: ValueId, table: &String) -> Value {
-    let (tokens, stride) = e.step_beams().tokens();
+    let (tokens, stride) = e.step_rows().tokens();
     let lookup = lookup(e, table, Index::Listed(tokens, stride));
     gather(e, out, &[lookup])
 }
@@ -70,7 +72,10 @@ pub fn pool(e: &mut Emitter, out: ValueId, input: ValueId, kind: Pooling) -> Val
 
 pub fn repeat(e: &mut Emitter, out: ValueId, input: ValueId) -> Value {
     let index = match e.program[out].shape.rows {
-        Rows::Beams => Index::Repeated(e.beams_per_request()),
+        Rows::Beams => {
+            let (requests, stride) = e.step_rows().requests();
+            Index::Listed(requests, stride)
+        }
         rows => Index::Listed(e.list(List::Requests(rows)), 1),
     };
     let input = e.read_matrix(input);
@@ -78,7 +83,7 @@ pub fn repeat(e: &mut Emitter, out: ValueId, input: ValueId) -> Value {
 }
 
 pub fn ancestor(e: &mut Emitter, out: ValueId, input: ValueId, step: usize) -> Value {
-    let (input, (ancestors, stride)) = (e.read_matrix(input), e.step_beams().ancestors(step));
+    let (input, (ancestors, stride)) = (e.read_matrix(input), e.step_rows().ancestors(step));
     gather(e, out, &[Lookup { table: *input, index: Index::Listed(ancestors, stride) }])
 }
 

@@ -43,10 +43,11 @@ pub fn steps(program: &Program, formats: &Formats, bucket: Bucket, at: Addresses
     let tokens = contract.max_batch * contract.max_context();
     let mut e = Emitter::new(program, formats, bucket, tokens, at);
     // A step's beams are dropped once its survivors are written, so two buffers take turns.
-    let mut beams = selection::first_beams(&e);
+    let (mut beams, keys) = (selection::first_beams(&e), selection::keys(&e));
     for Stage { kind, nodes, outputs } in &program.stages {
-        e.begin_stage(*kind, Some(*beams));
-        if beams.step == 0 {
+        let (_, live) = *beams;
+        e.begin_stage(*kind, Some(live));
+        if live.step == 0 {
             for &id in at.layout.context_outputs.keys() {
                 let matrix = e.context_output(id).expect("the layout has it");
                 e.define(id, matrix.into());
@@ -54,7 +55,8 @@ pub fn steps(program: &Program, formats: &Formats, bucket: Bucket, at: Addresses
         }
         nodes.iter().for_each(|next| node(&mut e, next));
         let logits = e.read(outputs[0]);
-        beams = selection::select(&mut e, *kind, logits);
+        let Some(next) = selection::select(&mut e, *kind, beams.0, logits, *keys) else { break };
+        beams = next;
     }
     e.finish()
 }

@@ -99,7 +99,7 @@ fn onto_residual(
 /// Always in bf16: FP8 logits reorder the beam.
 pub fn head(e: &mut Emitter, head: &Head, summarize: bool) -> Value {
     let &Head { input, ref weight, scale, ref bias } = head;
-    let (bucket, step) = (e.bucket, e.step_beams().step);
+    let (bucket, step) = (e.bucket, e.step_rows().step);
     let order = bucket.plan.head_rows(bucket.flow, step).map_or(Order::AsSaved, Order::Picked);
     let weight = Weight { order, factor: Some(scale.to_bits()), ..Weight::of(from_ref(weight)) };
     let (input, logits) = (e.read(input), bucket.beams(step) * bucket.flow.steps[step].logits);

@@ -6,6 +6,7 @@ use recogem_engine_stages::{Map, Norm, ValueId};
 
 use super::{calls::Class, emitter::Emitter, value::Value};
 use crate::{
+    arena::Held,
     constant::Constant,
     formats::Format,
     fused::{Rotary, RotaryPart},
@@ -94,12 +95,15 @@ pub fn rotary(e: &mut Emitter, Rotary { frequencies, parts }: &Rotary) -> Value 
     let (mut inputs, mut results, mut rotated) = (Vec::new(), Vec::new(), Vec::new());
     for &RotaryPart { input, ref norm, factor, out: id } in parts {
         let input = e.read_matrix(input);
-        let out = e.result(id, Some(&input));
+        let (out, destinations) = match e.resumed_only(id) {
+            Some((all, rows)) => (Held::fixed(all), Some(rows)),
+            None => (e.result(id, Some(&input)), None),
+        };
         let norm = norm.clone().map(|(weight, eps)| ops::Norm {
             gain: Some(e.constant(Constant::Floats(weight))),
             eps,
         });
-        rotated.push(Rotated { input: *input, norm, factor, out: *out });
+        rotated.push(Rotated { input: *input, norm, factor, out: *out, destinations });
         inputs.push(input);
         results.push((id, out));
     }

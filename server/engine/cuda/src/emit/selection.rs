@@ -12,38 +12,65 @@ use crate::{
     inputs::first_beams_shape,
     kernels::{
         Ptr,
-        ops::{Beams, Boosts, Children, Parts, Selection},
+        ops::{Beams, Boosts, Children, LiveRows, NextStep, Parts, Selection},
     },
+    layout::Layout,
 };
 
-/// The beams of step 0, which are part of the batch's upload.
-pub fn first_beams(e: &Emitter) -> Held<Beams> {
+/// The beams of step 0 and their rows, which are part of the batch's upload.
+pub fn first_beams(e: &Emitter) -> Held<(Beams, LiveRows)> {
     let penalises_repeats = e.at.layout.repetition_bits.words(e.bucket.flow) > 0;
-    Held::fixed(Beams {
+    let beams = Beams {
         ptr: e.input(e.inputs.beams),
         echo: e.contract().reads_tokens && penalises_repeats,
         ..first_beams_shape(e.contract())
-    })
+    };
+    let [header, table] = e.inputs.live.map(|word| e.input(word));
+    Held::fixed((beams, LiveRows { header, table, step: 0 }))
 }
 
-pub fn select(e: &mut Emitter, kind: StageKind, logits: Value) -> Held<Beams> {
-    let (plan, flow, beams) = (e.bucket.plan, e.bucket.flow, e.step_beams());
+/// Memory for [`Selection::keys`].
+pub fn keys(e: &Emitter) -> Held<(Ptr, usize)> {
+    let earlier = &e.bucket.flow.steps[..e.bucket.flow.steps.len() - 1];
+    let widest = earlier.iter().map(|step| step.survivors).max().unwrap_or(0);
+    e.arena.take(4 * earlier.len() * e.bucket.batch * widest, |ptr| (ptr, widest))
+}
+
+/// Memory for the survivors of `beams` and for their rows, unless they are the results.
+fn next_step(e: &Emitter, beams: Beams) -> Option<Held<(Beams, LiveRows)>> {
+    let (step, header) = (beams.step + 1, *e.at.layout.live_headers.get(beams.step)?);
+    let beams = Beams { step, ..beams };
+    let live = LiveRows { header: e.at.arena.offset(header), table: Ptr::default(), step };
+    let bytes = 4 * e.bucket.batch * e.bucket.flow.steps.get(step)?.rows * beams.words();
+    Some(e.arena.take(bytes + 4 * e.bucket.beams(step) * live.words(), |ptr| {
+        (Beams { ptr, ..beams }, LiveRows { table: ptr.offset(bytes), ..live })
+    }))
+}
+
+/// Returns the next step's beams and rows, if there is a next step.
+pub fn select(
+    e: &mut Emitter,
+    kind: StageKind,
+    beams: Beams,
+    logits: Value,
+    keys: (Ptr, usize),
+) -> Option<Held<(Beams, LiveRows)>> {
+    let (plan, flow, next) = (e.bucket.plan, e.bucket.flow, next_step(e, beams));
     let (level, step) = (plan.contract.levels.get(beams.step), beams.step);
-    let (kept, last) = (flow.steps[step].survivors, step + 1 == flow.steps.len());
-    let next = Beams { step: step + 1, ..beams };
-    let survivors = match last {
-        true => Held::fixed(e.at.arena.offset(e.at.layout.output)),
-        false => e.arena.bytes(4 * e.bucket.batch * kept * next.words()),
-    };
+    let later = (step + 1..plan.contract.levels.len()).filter(|_| flow.constrain);
+    let firsts = later.map(|level| e.constant(Constant::Catalog(CatalogArray::FirstEdges(level))));
+    let firsts = Vec::from_iter(firsts);
     let words = |words| e.constant(Constant::Words(words));
     let selection = Selection {
         logits: logits.matrix(),
         summaries: logits.summaries.as_deref().copied(),
         beams,
-        rows: e.beams_per_request(),
-        kept,
+        live: e.step_rows(),
+        requests: e.bucket.batch,
+        rows: flow.steps[step].rows,
+        kept: flow.steps[step].survivors,
         codes: level.map_or(1, |level| level.codes),
-        children: children(e, kind),
+        children: children(e, kind, &firsts),
         legal: flow.softmax == Softmax::Legal,
         columns: plan.columns(flow, step).map(words),
         tokens: level.and_then(|level| level.tokens.clone()).map(words),
@@ -52,8 +79,16 @@ pub fn select(e: &mut Emitter, kind: StageKind, logits: Value) -> Held<Beams> {
         rules: e.input(e.inputs.rules),
         lists: e.at.arena.offset(e.at.layout.lists),
         kept_before: backpointers::before(flow, step),
-        last,
-        survivors: *survivors,
+        next: next.as_deref().map(|&(beams, live)| NextStep {
+            beams: beams.ptr,
+            live,
+            rows: e.bucket.rows(live.step),
+        }),
+        outputs: (
+            e.at.arena.offset(e.at.layout.output),
+            Layout::output_words_of(&plan.contract, flow),
+        ),
+        keys,
         scratch: Ptr::default(),
     };
     let scratch = e.arena.bytes(selection.scratch_bytes());
@@ -61,11 +96,11 @@ pub fn select(e: &mut Emitter, kind: StageKind, logits: Value) -> Held<Beams> {
         e.push(Class::Selection, call);
     }
     e.end_node();
-    survivors.map(|ptr| Beams { ptr, ..next })
+    next
 }
 
 /// Where a beam's candidates come from. A stage that only scores has none.
-fn children(e: &Emitter, kind: StageKind) -> Children {
+fn children<'a>(e: &Emitter, kind: StageKind, firsts: &'a [Ptr]) -> Children<'a> {
     let StageKind::Search { step } = kind else { return Children::All { next_codes: 0 } };
     let (flow, next) = (e.bucket.flow, e.contract().levels.get(step + 1));
     if !flow.constrain {
@@ -80,7 +115,7 @@ fn children(e: &Emitter, kind: StageKind) -> Children {
             items: array(CatalogArray::ItemBoosts(boost.clone())),
             tree: array(CatalogArray::BoostTree(boost)),
         }),
-        next_first: next.map(|_| array(CatalogArray::FirstEdges(step + 1))),
+        firsts,
     }
 }
 

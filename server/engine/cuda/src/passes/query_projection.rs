@@ -22,7 +22,7 @@ pub fn run(program: &mut Program, bucket: Bucket, formats: &Formats) {
             let Op::Fused(Fused::ScaledQueries { linear, factor }) = &node.op else { continue };
             let Some(reader) = readers.only(node.out) else { continue };
             let Op::Attention(attention) = &reader.op else { continue };
-            let (beams, head_dim) = (bucket.flow.steps[step].rows, attention.head_dim);
+            let (beams, head_dim) = (bucket.rows(step), attention.head_dim);
             let heads = program.width(node.out) / head_dim;
             if reader.op.properties() == Properties::UNMASKED_ATTENTION
                 && attention.prefix.is_empty()

@@ -23,8 +23,10 @@ fn portable() -> Target {
 fn with_formats(graph: Value, policy: &str, target: Target, batch: usize) -> (Program, Formats) {
     let plan = &plan(graph, policy);
     let mut program = prepare(plan);
-    let formats =
-        optimize(&mut program, Bucket { plan, flow: &plan.contract.flows[0], target, batch });
+    let formats = optimize(
+        &mut program,
+        Bucket { plan, flow: &plan.contract.flows[0], target, batch, width: usize::MAX },
+    );
     (program, formats)
 }
 

@@ -1,3 +1,6 @@
+mod context_cache;
+mod skipping;
+
 use std::{
     collections::{BTreeSet, HashMap},
     thread,
@@ -175,7 +178,8 @@ fn hopper_is_as_right_in_a_large_batch_as_for_a_lone_request() {
         let queries = Vec::from_iter(&queries);
         let tokens = artifacts.plan.contract.max_context();
         let cuda = Cuda::open().unwrap();
-        let model = cuda.stage_for(&artifacts, &[BatchSize { queries: 1, tokens }]).unwrap();
+        let model =
+            cuda.stage_for(&artifacts, &[BatchSize { queries: 1, tokens, narrow: false }]).unwrap();
         let exact = Cpu::default().stage(&artifacts).unwrap().search(0, &queries).unwrap();
         let lone =
             Vec::from_iter(queries.iter().flat_map(|&query| model.search(0, &[query]).unwrap()));
@@ -214,7 +218,7 @@ fn check_against_cpu(name: &str, plan: Plan, portable: bool) {
     let trees = add_likely_sids(&mut artifacts, &queries);
     let cpu = Cpu::new().stage(&artifacts).unwrap();
     let exact = cpu.search(0, &queries).unwrap();
-    let lone = BatchSize { queries: 1, tokens: queries[0].token_count(&contract) };
+    let lone = BatchSize { queries: 1, tokens: queries[0].token_count(&contract), narrow: false };
     let model = cuda.stage_for(&artifacts, &[lone]).unwrap();
     for count in [1, queries.len() - 1, queries.len()] {
         let found = model.search(0, &queries[..count]).unwrap();

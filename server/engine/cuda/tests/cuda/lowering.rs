@@ -53,7 +53,8 @@ fn fp8_is_refused_without_hopper() {
 /// Lowering checks each launch's shared memory and grid.
 #[test]
 fn the_widest_beam_in_the_largest_batch_fits_every_architecture() {
-    let sizes = [1, MAX_BATCH].map(|queries| BatchSize { queries, tokens: 700 * queries });
+    let sizes =
+        [1, MAX_BATCH].map(|queries| BatchSize { queries, tokens: 700 * queries, narrow: true });
     for plan in extremes(MAX_BATCH) {
         for arch in ARCHITECTURES {
             let all =

@@ -12,9 +12,11 @@ use recogem_contract::{
 };
 use recogem_engine::benchmark::BatchSize;
 use recogem_engine_cuda::{Target, kernels, kernels_for};
+use recogem_engine_stages::testing::{self, unusual};
 use recogem_kernels_cuda::{Cubin, Kernel};
+use serde_json::json;
 
-use crate::models::{ARCHITECTURES, SMALL, exported, extremes, plan, small, wide_post_norm};
+use crate::models::{ARCHITECTURES, SMALL, extremes, plan, small, wide_post_norm};
 
 /// Between them, the profiles use every policy part, and every kind of softmax.
 const PROFILES: &str = "
@@ -72,8 +74,8 @@ fn every_kernel_compiles_for_every_architecture() {
     for (arch, precision) in [("sm_80", Bf16), ("sm_89", Bf16), ("sm_90", Bf16), ("sm_90", Fp8)] {
         let target: Target = arch.parse().unwrap();
         let imported = SMALL.into_iter().map(|name| plan(name, 1, precision));
-        let [(_, unusual), ..] = exported(precision, "beam: 20, max_batch: 1");
-        let plans = imported.chain([unusual]);
+        let policy = format!("{{beam: 20, max_batch: 1, precision: {}}}", json!(precision));
+        let plans = imported.chain([testing::plan(unusual(), &policy)]);
         let all = BTreeSet::from_iter(plans.flat_map(|plan| kernels(&plan, target).unwrap()));
         compile(&all, target, 0);
         compiled.extend(all.iter().map(|kernel| kernel.name.to_owned()));
@@ -118,8 +120,10 @@ fn switch_pairs(kernel: &Kernel) -> Vec<String> {
 fn every_pair_of_switches_in_large_batches_and_under_every_part_compiles() {
     const MAX_COMPILED: usize = 80;
     for (arch, precisions) in [("sm_80", &[Bf16][..]), ("sm_90", &[Bf16, Fp8])] {
-        let (target, sizes) =
-            (arch.parse().unwrap(), [1, 8].map(|n| BatchSize { queries: n, tokens: 500 * n }));
+        let (target, sizes) = (
+            arch.parse().unwrap(),
+            [1, 8].map(|n| BatchSize { queries: n, tokens: 500 * n, narrow: false }),
+        );
         let plans = precisions.iter().flat_map(|&precision| large_batches_and_all_parts(precision));
         let all =
             BTreeSet::from_iter(plans.flat_map(|plan| kernels_for(&plan, target, &sizes).unwrap()));
@@ -142,7 +146,7 @@ fn every_pair_of_switches_in_large_batches_and_under_every_part_compiles() {
 #[test]
 #[ignore = "needs NVRTC"]
 fn the_widest_beam_compiles_within_each_architectures_limits() {
-    let sizes = [BatchSize { queries: 1, tokens: 700 }];
+    let sizes = [BatchSize { queries: 1, tokens: 700, narrow: false }];
     for arch in ARCHITECTURES {
         let target = arch.parse().unwrap();
         let all = extremes(1).map(|plan| kernels_for(&plan, target, &sizes).unwrap());

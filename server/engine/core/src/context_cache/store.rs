@@ -14,7 +14,8 @@ use std::{
 };
 
 use parking_lot::Mutex;
-use recogem_engine::{ContextCache, ContextUsage};
+
+use super::{ContextCache, ContextUsage};
 
 /// About what an entry or a block takes besides its contents.
 const OVERHEAD: usize = 256;
@@ -27,19 +28,19 @@ const SAMPLE: usize = 32;
 const FIRST_CREDIT: usize = 1 << 13;
 const MAX_CREDIT: usize = 1 << 16;
 
-pub type Blocks = Arc<[Arc<Block>]>;
+pub type Blocks<B> = Arc<[Arc<Block<B>>]>;
 
-pub struct Store {
+pub struct Store<B> {
     limit: u64,
-    state: Mutex<State>,
+    state: Mutex<State<B>>,
     /// The bytes of all entries and blocks, with those that only a running search still holds.
     held: Arc<AtomicU64>,
     models: AtomicU32,
 }
 
-struct State {
+struct State<B> {
     /// Each entry with the time of its last use.
-    entries: BTreeMap<Arc<[u32]>, (u64, Entry)>,
+    entries: BTreeMap<Arc<[u32]>, (u64, Entry<B>)>,
     by_age: BTreeMap<u64, Arc<[u32]>>,
     now: u64,
     room: u64,
@@ -48,14 +49,14 @@ struct State {
     usage: ContextUsage,
 }
 
-struct Entry {
-    blocks: Blocks,
+struct Entry<B> {
+    blocks: Blocks<B>,
     _charge: Charge,
 }
 
 /// Some consecutive rows of each value that the cache keeps.
-pub struct Block {
-    pub values: Vec<Box<[f32]>>,
+pub struct Block<B> {
+    pub rows: B,
     _charge: Charge,
 }
 
@@ -68,7 +69,7 @@ impl Drop for Charge {
     }
 }
 
-impl Store {
+impl<B> Store<B> {
     pub fn new(limit: u64) -> Self {
         let (entries, by_age, usage, held, models) = Default::default();
         let state = State { entries, by_age, now: 0, room: limit, credit: FIRST_CREDIT, usage };
@@ -81,16 +82,18 @@ impl Store {
         Charge(self.held.clone(), bytes)
     }
 
-    fn evict(&self, state: &mut State) {
-        while self.held.load(Relaxed) > state.room
-            && let Some((_, key)) = state.by_age.pop_first()
-        {
-            state.entries.remove(&key);
-        }
+    fn evict(&self, state: &mut State<B>) {
+        while self.held.load(Relaxed) > state.room && state.evict_oldest() {}
     }
 }
 
-impl ContextCache for Store {
+impl<B> State<B> {
+    fn evict_oldest(&mut self) -> bool {
+        self.by_age.pop_first().and_then(|(_, key)| self.entries.remove(&key)).is_some()
+    }
+}
+
+impl<B: Send + Sync> ContextCache for Store<B> {
     fn set_room(&self, bytes: u64) {
         let mut state = self.state.lock();
         state.room = bytes.min(self.limit);
@@ -104,28 +107,32 @@ impl ContextCache for Store {
 
 /// One model's part of the store. Versions with the same weights and contract share it, and its entries
 /// go with the last of them.
-pub struct Contexts {
-    store: Arc<Store>,
+pub struct Contexts<B> {
+    store: Arc<Store<B>>,
     model: u32,
 }
 
-impl Contexts {
-    pub fn new(store: &Arc<Store>) -> Self {
+impl<B> Contexts<B> {
+    pub fn new(store: &Arc<Store<B>>) -> Self {
         Self { store: store.clone(), model: store.models.fetch_add(1, Relaxed) }
     }
 
-    pub fn is_off(&self) -> bool {
+    pub(super) fn is_off(&self) -> bool {
         self.store.limit == 0
     }
 
     /// What every key must start with.
-    pub fn empty_key(&self) -> Vec<u32> {
+    pub(super) fn empty_key(&self) -> Vec<u32> {
         vec![self.model]
     }
 
     /// The entry that starts most like `key`. `usable` is told how many words they have in common
     /// after the model's number, and gives the tokens that those are worth.
-    pub fn find(&self, key: &[u32], usable: impl Fn(usize) -> usize) -> Option<(Blocks, usize)> {
+    pub(super) fn find(
+        &self,
+        key: &[u32],
+        usable: impl Fn(usize) -> usize,
+    ) -> Option<(Blocks<B>, usize)> {
         let mut state = self.store.state.lock();
         let State { entries, by_age, now, .. } = &mut *state;
         let before = entries.range::<[u32], _>((Unbounded, Excluded(key))).next_back();
@@ -144,7 +151,7 @@ impl Contexts {
 
     /// Counts a query's tokens, and says whether to store its `new` ones. `bytes` is the size of its
     /// whole context.
-    pub fn admit(&self, tokens: usize, reused: usize, new: usize, bytes: usize) -> bool {
+    pub(super) fn admit(&self, tokens: usize, reused: usize, new: usize, bytes: usize) -> bool {
         let mut state = self.store.state.lock();
         state.usage.tokens += tokens as u64;
         state.usage.reused += reused as u64;
@@ -155,12 +162,17 @@ impl Contexts {
         admitted
     }
 
-    pub fn block(&self, values: Vec<Box<[f32]>>) -> Arc<Block> {
-        let bytes = values.iter().map(|rows| size_of_val(&**rows) + size_of_val(rows)).sum();
-        Arc::new(Block { _charge: self.store.charge(bytes), values })
+    /// `rows` take so many bytes.
+    pub fn block(&self, rows: B, bytes: usize) -> Arc<Block<B>> {
+        Arc::new(Block { _charge: self.store.charge(bytes), rows })
     }
 
-    pub fn insert(&self, key: Arc<[u32]>, blocks: Blocks) {
+    /// Evicts the entry of any model that was used longest ago, and says whether there was one.
+    pub fn evict_oldest(&self) -> bool {
+        self.store.state.lock().evict_oldest()
+    }
+
+    pub(super) fn insert(&self, key: Arc<[u32]>, blocks: Blocks<B>) {
         let _charge = self.store.charge(size_of_val(&*key) + size_of_val(&*blocks));
         let mut state = self.store.state.lock();
         state.now += 1;
@@ -174,7 +186,7 @@ impl Contexts {
     }
 }
 
-impl Drop for Contexts {
+impl<B> Drop for Contexts<B> {
     fn drop(&mut self) {
         let mut state = self.store.state.lock();
         state.by_age.retain(|_, key| key[0] != self.model);
@@ -191,7 +203,7 @@ mod tests {
 
     #[test]
     fn traffic_without_repeats_is_only_sampled_until_a_hit_pays_for_more() {
-        let contexts = Contexts::new(&Arc::new(Store::new(u64::MAX)));
+        let contexts = Contexts::new(&Arc::new(Store::<()>::new(u64::MAX)));
         let stored = |count| (0..count).filter(|_| contexts.admit(64, 0, 64, 1)).count();
         assert_eq!(stored(FIRST_CREDIT / 64), FIRST_CREDIT / 64);
         stored(1000);

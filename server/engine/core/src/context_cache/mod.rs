@@ -1,9 +1,17 @@
-//! What the runtime asks of a device that keeps recent contexts.
+//! The context cache: what the runtime asks of it, and the bookkeeping that engines share.
+//!
+//! An engine decides where rows are kept, and describes some of them by a value of its own type `B`.
+
+mod lookup;
+mod store;
+
+pub use lookup::{BLOCK_TOKENS, Cached, Lookup, Match, events_within};
+pub use store::{Block, Blocks, Contexts, Store};
 
 /// The keys and values of recent contexts, for all of a device's models. An answer is the same, bit
 /// for bit, whatever the cache holds.
 pub trait ContextCache: Send + Sync {
-    /// Keeps the cache within `bytes`, as well as within its own limit. It evicts at once.
+    /// Keeps the cache within `bytes` of host memory, as well as within its own limit. It evicts at once.
     fn set_room(&self, bytes: u64);
 
     fn usage(&self) -> ContextUsage;
