@@ -2,11 +2,11 @@
 
 use std::{env, sync::Arc};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
 use clap::ValueEnum;
 use recogem_engine::{Device, benchmark::BenchDevice};
 use recogem_engine_cpu::Cpu;
-use recogem_engine_cuda::Cuda;
+use recogem_engine_cuda::{Cuda, EarlyStart};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, ValueEnum)]
 pub enum Choice {
@@ -18,35 +18,67 @@ pub enum Choice {
 
 impl Choice {
     pub fn open(self) -> Result<Arc<dyn Device>> {
-        Ok(self.open_with(context_cache()?, Cuda::open)?)
+        Ok(self.open_with(context_cache()?, Cuda::open)?.shared())
+    }
+
+    /// A card's first version answers before all its kernels are compiled.
+    pub fn open_to_serve(self) -> Result<Arc<dyn Device>> {
+        Ok(match self.open_with(context_cache()?, Cuda::open)? {
+            Opened::Cuda(cuda) => Arc::new(EarlyStart::new(cuda)),
+            cpu => cpu.shared(),
+        })
     }
 
     /// It has no context cache, so a request takes as long the second time as the first.
     pub fn open_for_bench(self) -> Result<Arc<dyn BenchDevice>> {
-        self.open_with(Some(0), Cuda::open)
+        Ok(self.open_with(Some(0), Cuda::open)?.shared())
     }
 
     /// For a process that is someone else's. A GPU is the visible card of this number.
     pub fn open_as_guest(self, card: usize) -> Result<Arc<dyn Device>> {
         // The process may need the card's memory itself, so by default the cache takes no more than on a CPU.
         let limit = context_cache()?.or(Some(Cpu::CONTEXT_CACHE));
-        Ok(self.open_with(limit, || Cuda::open_as_guest(card))?)
+        Ok(self.open_with(limit, || Cuda::open_as_guest(card))?.shared())
     }
 
     fn open_with(
         self,
         context_cache: Option<u64>,
         gpu: impl FnOnce() -> Result<Cuda, recogem_engine::Error>,
-    ) -> Result<Arc<dyn BenchDevice>> {
+    ) -> Result<Opened> {
         match self {
             Self::Auto if has_usable_card() => Self::Cuda.open_with(context_cache, gpu),
-            Self::Auto | Self::Cpu => {
-                Ok(Arc::new(Cpu::with_context_cache(context_cache.unwrap_or(Cpu::CONTEXT_CACHE))))
-            }
+            Self::Auto | Self::Cpu => Ok(Opened::Cpu(Cpu::with_context_cache(
+                context_cache.unwrap_or(Cpu::CONTEXT_CACHE),
+            ))),
             Self::Cuda => {
-                Ok(Arc::new(gpu().context("opening the GPU")?.with_context_cache(context_cache)))
+                let cuda = gpu().context("opening the GPU")?.with_context_cache(context_cache);
+                Ok(Opened::Cuda(cuda.checked_against(exact()?)))
             }
         }
+    }
+}
+
+enum Opened {
+    Cpu(Cpu),
+    Cuda(Cuda),
+}
+
+impl Opened {
+    fn shared(self) -> Arc<dyn BenchDevice> {
+        match self {
+            Self::Cpu(cpu) => Arc::new(cpu),
+            Self::Cuda(cuda) => Arc::new(cuda),
+        }
+    }
+}
+
+/// What a card is checked against.
+fn exact() -> Result<Option<Box<dyn Device>>> {
+    match env::var_os("RECOGEM_CARD_CHECK") {
+        None => Ok(Some(Box::new(Cpu::streaming()))),
+        Some(value) if value == "off" => Ok(None),
+        Some(value) => bail!("RECOGEM_CARD_CHECK is {value:?}; set it to `off`, or unset it"),
     }
 }
 

@@ -99,8 +99,11 @@ async fn serve(args: Args) -> Result<()> {
     let shutdown = daemon::shutdown()?;
     let listeners =
         Listeners { http: bind("--http", &http).await?, grpc: bind("--grpc", &grpc).await? };
-    let (device, http, grpc) =
-        (source.device.open()?, listeners.http.local_addr()?, listeners.grpc.local_addr()?);
+    let (device, http, grpc) = (
+        source.device.open_to_serve()?,
+        listeners.http.local_addr()?,
+        listeners.grpc.local_addr()?,
+    );
     tracing::info!(%http, %grpc, device = device.name(), "listening");
     let runtime = Runtime::with_timeouts(
         device,

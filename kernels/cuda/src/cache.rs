@@ -36,6 +36,12 @@ impl KernelCache {
         self.get_or_make(&kernel.key(target), || Ok(kernel.compile(target)?.bytes))
     }
 
+    /// Whether it has the cubin of this key, as far as one can tell without reading it.
+    pub fn has(&self, key: &str) -> bool {
+        let file = self.0.as_ref().map(|folder| folder.join(key).with_extension(EXTENSION));
+        file.and_then(|file| file.metadata().ok()).is_some_and(|file| file.len() > 0)
+    }
+
     /// Of several processes that lack it, the first makes it and the others wait.
     fn get_or_make(
         &self,

@@ -102,6 +102,10 @@ impl Gpu {
         Ok((free + spare, total))
     }
 
+    pub fn has(&self, kernel: &Kernel) -> bool {
+        self.functions.read().contains_key(kernel)
+    }
+
     /// Loads the kernels that are not loaded yet, from `cached` by their key, from `disk`, or
     /// else by compiling them. Returns how many it compiled.
     pub fn load(
@@ -110,8 +114,7 @@ impl Gpu {
         cached: &HashMap<String, &[u8]>,
         disk: &KernelCache,
     ) -> Result<usize, Error> {
-        let missing: Vec<_> =
-            kernels.iter().filter(|k| !self.functions.read().contains_key(k)).collect();
+        let missing: Vec<_> = kernels.iter().filter(|k| !self.has(k)).collect();
         let load = |kernel: &Kernel| {
             let open = |cubin| {
                 self.context.load_module(Ptx::from_binary(cubin))?.load_function(kernel.name)

@@ -19,6 +19,7 @@
 mod admission;
 pub mod blocking;
 mod candidates;
+mod card_check;
 mod context;
 mod context_room;
 mod epoch;

@@ -3,8 +3,9 @@
 use std::{
     borrow::Borrow,
     ops::Range,
-    panic::{AssertUnwindSafe, catch_unwind},
+    panic::{AssertUnwindSafe, catch_unwind, resume_unwind},
     sync::Arc,
+    thread,
     time::{Duration, Instant},
 };
 
@@ -14,6 +15,7 @@ use recogem_engine::{Artifacts, Device, Model, Query, Ranking, Rules};
 use recogem_version::{Part, Version, check_memory};
 
 use crate::{
+    card_check::Expected,
     context::context,
     items::{boost_table, column},
     slots::make_up_slots,
@@ -59,15 +61,27 @@ impl Borrow<Version> for Staged {
 }
 
 impl Staged {
-    pub fn new(device: &dyn Device, version: Version) -> Result<Self, StageError> {
+    /// `exact` is a device to check this one against.
+    pub fn new(
+        device: &dyn Device,
+        exact: Option<&dyn Device>,
+        version: Version,
+    ) -> Result<Self, StageError> {
         let stage = || {
             version.catalog.prepare_filters();
             let artifacts = artifacts(&version);
             check_memory(device.host_bytes(&artifacts)).map_err(recogem_version::Error::from)?;
-            let model = device.stage(&artifacts)?;
+            let expect = |exact| Expected::new(exact, &artifacts, &version.catalog);
+            let (model, expected) = thread::scope(|scope| {
+                let expected = exact.map(|exact| scope.spawn(move || expect(exact)));
+                let model = device.stage(&artifacts);
+                (model, expected.map(|job| job.join().unwrap_or_else(|why| resume_unwind(why))))
+            });
+            let (model, expected) = (model?, expected.transpose()?);
             let mut staged =
                 Self { version, model, since: Instant::now(), probe_time: Duration::ZERO };
             staged.probe_time = staged.probe()?;
+            expected.map_or(Ok(()), |expected| expected.check(&*staged.model, &artifacts))?;
             Ok(staged)
         };
         let panicked = recogem_engine::Error::Unsupported("the engine panicked on it".into());

@@ -114,7 +114,9 @@ impl Runtime {
                 Version::open_with(&folder, pair, &self.staged(), &hashed)?
             }
         };
-        Staged::new(&*self.0.device, version)
+        // A contract's kernels are the same for all its versions.
+        let is_new = self.staged().iter().all(|other| other.plan.contract != version.plan.contract);
+        Staged::new(&*self.0.device, self.0.device.exact().filter(|_| is_new), version)
     }
 
     /// Lifts the fence, and sends every request that is admitted from now on by this route.

@@ -6,6 +6,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
 enum { OK = 0, ILLEGAL_ADDRESS = 700, NOT_SUPPORTED = 801 };
 enum { MULTIPROCESSORS = 16, MAJOR = 75, MINOR = 76, HAS_POOLS = 115 };
@@ -108,7 +109,14 @@ SUCCEEDS(cuTensorMapEncodeTiled)
 int nvrtcGetCUBINSize(void* program, size_t* size) { return *size = 1, OK; }
 int nvrtcGetProgramLogSize(void* program, size_t* size) { return *size = 1, OK; }
 int nvrtcGetProgramLog(void* program, char* log) { return *log = 0, OK; }
+
+// Only so many kernels compile, and the rest wait until the setting is raised.
+int nvrtcCompileProgram() {
+  static _Atomic int started;
+  for (int nth = ++started; nth > setting("compiles", nth);) usleep(1000);
+  return OK;
+}
+
 MAKES_HANDLE(nvrtcCreateProgram)
-SUCCEEDS(nvrtcCompileProgram)
 SUCCEEDS(nvrtcDestroyProgram)
 SUCCEEDS(nvrtcGetCUBIN)

@@ -21,6 +21,7 @@ fn machine(device: &str, settings: &[(&str, i32)]) -> Workdir {
     dir.env.push(("LD_LIBRARY_PATH", folder.display().to_string()));
     // The mock's cubins must stay out of the user's cache.
     dir.env.push(("RECOGEM_KERNEL_CACHE", folder.join("kernels").display().to_string()));
+    dir.env.push(("RECOGEM_CARD_CHECK", "off".into()));
     settings.iter().for_each(|&(name, value)| set(&dir, name, value));
     dir
 }
@@ -90,16 +91,38 @@ fn a_card_without_memory_pools_swaps_versions() {
     server.answers_on("other", TENT);
 }
 
+/// How many kernels a run compiles.
+fn compiled(dir: &Workdir) -> Option<u64> {
+    let output = recommend(dir).args(["--log-format", "json"]).output().unwrap();
+    let mut lines = serde_json::Deserializer::from_slice(&output.stderr).into_iter();
+    lines.find_map(|line: Result<serde_json::Value, _>| line.unwrap()["compiled"].as_u64())
+}
+
 #[test]
 fn a_restart_compiles_nothing() {
     let dir = machine("cuda", &[]);
-    let compiled = || {
-        let output = recommend(&dir).args(["--log-format", "json"]).output().unwrap();
-        let mut lines = serde_json::Deserializer::from_slice(&output.stderr).into_iter();
-        lines.find_map(|line: Result<serde_json::Value, _>| line.unwrap()["compiled"].as_u64())
-    };
-    assert!(compiled() > Some(0));
-    assert_eq!(compiled(), Some(0));
+    assert!(compiled(&dir) > Some(0));
+    assert_eq!(compiled(&dir), Some(0));
+}
+
+#[test]
+fn a_card_whose_answers_are_wrong_is_refused_with_the_figures() {
+    let said = recommend(&machine("cuda", &[])).env_remove("RECOGEM_CARD_CHECK").fails();
+    let figure = |after: &str| said.split_once(after).unwrap().1[..4].parse::<f32>().unwrap();
+    assert!(figure("are off by ") > figure("rounding explains "), "{said}");
+}
+
+#[test]
+fn a_first_start_serves_while_it_compiles() {
+    let all_but_one = compiled(&machine("cuda", &[])).unwrap() as i32 - 1;
+    let dir = machine("cuda", &[("compiles", all_but_one)]);
+    let server = Server::start(&dir, "--channel prod --poll 10ms");
+    server.answers_on("v1", TENT);
+    dir.command("promote --version v2 --channel prod").succeeds();
+    server.answers_on("v2", TENT);
+    set(&dir, "compiles", i32::MAX);
+    server.logged("all buckets are ready");
+    server.answers_on("v2", TENT);
 }
 
 #[test]

@@ -73,6 +73,11 @@ pub trait Device: Send + Sync {
         None
     }
 
+    /// A device that computes in f32, if this one's answers are to be checked against one.
+    fn exact(&self) -> Option<&dyn Device> {
+        None
+    }
+
     /// Where it keeps recent contexts, if it does.
     fn context_cache(&self) -> Option<&dyn ContextCache> {
         None

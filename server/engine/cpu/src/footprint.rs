@@ -13,9 +13,21 @@ use crate::{
     weights::{Cache, Uncached},
 };
 
-pub fn host_bytes(program: &Program, artifacts: &Artifacts, cache: &Cache) -> usize {
-    let mut tally = Tally { program, artifacts, uncached: cache.uncached(), tables: 0 };
-    program.nodes().for_each(|node| tally.add(node));
+/// If `streaming`, only one node's matrices are packed at a time.
+pub fn host_bytes(
+    program: &Program,
+    artifacts: &Artifacts,
+    cache: &Cache,
+    streaming: bool,
+) -> usize {
+    let empty = || Tally { program, artifacts, uncached: cache.uncached(), tables: 0 };
+    let alone = |node| {
+        let mut tally = empty();
+        tally.add(node);
+        tally.uncached.bytes() + tally.tables
+    };
+    let (mut tally, largest) = (empty(), program.nodes().filter(|_| streaming).map(alone).max());
+    program.nodes().filter(|_| !streaming).for_each(|node| tally.add(node));
     for flow in &artifacts.plan.contract.flows {
         for step in 0..flow.steps.len() {
             let HeadLayout { tensor, scale, stored, whole, .. } =
@@ -26,7 +38,7 @@ pub fn host_bytes(program: &Program, artifacts: &Artifacts, cache: &Cache) -> us
             }
         }
     }
-    tally.uncached.bytes() + tally.tables
+    tally.uncached.bytes() + tally.tables + largest.unwrap_or(0)
 }
 
 struct Tally<'a> {

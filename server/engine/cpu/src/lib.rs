@@ -64,6 +64,7 @@ thread_local! {
 pub struct Cpu {
     cache: Cache,
     contexts: Arc<Store>,
+    streaming: bool,
 }
 
 impl Cpu {
@@ -75,7 +76,13 @@ impl Cpu {
     }
 
     pub fn with_context_cache(bytes: u64) -> Self {
-        Self { cache: Cache::default(), contexts: Arc::new(Store::new(bytes)) }
+        Self { cache: Cache::default(), contexts: Arc::new(Store::new(bytes)), streaming: false }
+    }
+
+    /// For models that answer once or twice. They keep only their heads in memory, and read every other
+    /// matrix from the version's files for each step.
+    pub fn streaming() -> Self {
+        Self { streaming: true, ..Self::with_context_cache(0) }
     }
 }
 
@@ -102,7 +109,8 @@ impl Device for Cpu {
     }
 
     fn host_bytes(&self, artifacts: &Artifacts) -> u64 {
-        footprint::host_bytes(&optimize(&artifacts.plan), artifacts, &self.cache) as u64
+        footprint::host_bytes(&optimize(&artifacts.plan), artifacts, &self.cache, self.streaming)
+            as u64
     }
 
     fn context_cache(&self) -> Option<&dyn ContextCache> {
@@ -129,11 +137,12 @@ struct Staged {
 }
 
 impl Staged {
-    fn new(artifacts: &Artifacts, Cpu { cache, contexts }: &Cpu) -> Self {
+    fn new(artifacts: &Artifacts, Cpu { cache, contexts, streaming }: &Cpu) -> Self {
         let (plan, program) = (artifacts.plan.clone(), &optimize(&artifacts.plan));
         let contexts = cache.contexts(artifacts, contexts);
-        let executable =
-            Arc::new(Executable::new(&Emitter { program, artifacts, cache }, contexts));
+        let streaming = streaming.then(|| Arc::new((program.clone(), artifacts.clone())));
+        let emitter = Emitter { program, artifacts, cache, streaming };
+        let executable = Arc::new(Executable::new(&emitter, contexts));
         let search = |flow| BeamSearch::new(artifacts, flow, cache, executable.clone());
         let searches = plan.contract.flows.iter().map(search).collect();
         Self { plan, items: artifacts.trie.items, searches }

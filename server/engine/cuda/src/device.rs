@@ -20,7 +20,8 @@ use crate::{
     context_cache::Contexts,
     error::failure,
     floor::Floors,
-    kernels::{self, Buffer, Gpu, KernelCache, Stream, Target, ops::Root},
+    footprint::Footprint,
+    kernels::{self, Buffer, Gpu, Kernel, KernelCache, Stream, Target, ops::Root},
     lane::Catalog,
     masks::{MaskCapacity, Masks},
     model::Staged,
@@ -45,6 +46,7 @@ pub struct Cuda {
     context_tokens: Arc<Mutex<ContextUsage>>,
     /// Whether searches are narrowed even where that does not pay.
     eager: bool,
+    exact: Option<Box<dyn Device>>,
 }
 
 /// A contract, and the sizes that its buckets are limited to.
@@ -80,21 +82,23 @@ impl Cuda {
         // Staging's stream is urgent: its kernels are few and short, and behind a serving stream's they
         // would seldom get a turn.
         let stream = Mutex::new(gpu.stream(true).map_err(failure)?);
-        let (disk, shared, last_batch) =
-            (KernelCache::from_env(), Mutex::default(), LastBatch::default());
-        let (target, context_limit, context_tokens, eager) =
-            (gpu.target, None, Arc::default(), false);
         Ok(Self {
-            target,
+            target: gpu.target,
             gpu,
-            disk,
+            disk: KernelCache::from_env(),
             stream,
-            shared,
-            last_batch,
-            context_limit,
-            context_tokens,
-            eager,
+            shared: Mutex::default(),
+            last_batch: LastBatch::default(),
+            context_limit: None,
+            context_tokens: Arc::default(),
+            eager: false,
+            exact: None,
         })
+    }
+
+    /// Sets [`Device::exact`].
+    pub fn checked_against(self, exact: Option<Box<dyn Device>>) -> Self {
+        Self { exact, ..self }
     }
 
     /// Gives each contract's context cache so many bytes, or three quarters of the free memory if that
@@ -122,12 +126,38 @@ impl Cuda {
         self.target
     }
 
+    /// See [`BenchDevice::stage_for`]. If `untimed`, no call is tuned, so fewer kernels are compiled.
+    pub(crate) fn stage_buckets(
+        &self,
+        artifacts: &Artifacts,
+        sizes: &[BatchSize],
+        untimed: bool,
+    ) -> Result<Staged, Error> {
+        let key = (artifacts.plan.contract.digest(), sizes.to_vec());
+        let known = {
+            let mut shared = self.shared.lock();
+            shared.workspaces.retain(|_, workspace| workspace.strong_count() > 0);
+            shared.constants.retain(|_, buffer| buffer.strong_count() > 0);
+            shared.masks.retain(|_, masks| masks.strong_count() > 0);
+            shared.contexts.retain(|_, contexts| contexts.strong_count() > 0);
+            shared.workspaces.get(&key).and_then(Weak::upgrade)
+        };
+        let requirements = match &known {
+            Some(workspace) => workspace.requirements.clone(),
+            None => Arc::new(Requirements::of(&artifacts.plan, self.target, sizes)?),
+        };
+        let staged = self.load(artifacts, key, requirements, known, untimed);
+        self.open_caches();
+        staged.map_err(|error| self.staging_failure(error))
+    }
+
     fn load(
         &self,
         artifacts: &Artifacts,
         key: WorkspaceKey,
         requirements: Arc<Requirements>,
         known: Option<Arc<Workspace>>,
+        untimed: bool,
     ) -> Result<Staged, kernels::Error> {
         let (stream, started) = (self.stream.lock(), Instant::now());
         let (mut constants, mut missing) = (HashMap::new(), Vec::new());
@@ -151,7 +181,9 @@ impl Cuda {
 
         let (warming, kernels) = match known {
             Some(_) => (Warming::Done, &requirements.first_kernels),
-            None if self.last_batch.is_recent() => (Warming::Untimed, &requirements.first_kernels),
+            None if untimed || self.last_batch.is_recent() => {
+                (Warming::Untimed, &requirements.first_kernels)
+            }
             None => (Warming::Timed, &requirements.kernels),
         };
         let compiled = self.gpu.load(kernels, &cubins(&artifacts.engines), &self.disk)?;
@@ -203,6 +235,37 @@ impl Cuda {
         self.shared.lock().workspaces.values().filter_map(Weak::upgrade).collect()
     }
 
+    /// The kernels that staging these artifacts would have to compile, if it could first serve from the
+    /// buckets of `first`. It cannot beside other contracts, or without room for two arenas.
+    pub(crate) fn kernels_to_defer(
+        &self,
+        artifacts: &Artifacts,
+        first: &[BatchSize],
+    ) -> Result<Vec<Kernel>, Error> {
+        let (plan, key) = (&artifacts.plan, (artifacts.plan.contract.digest(), first.to_vec()));
+        let has_other = |shared: &Shared| {
+            shared.workspaces.iter().any(|(other, of)| *other != key && of.strong_count() > 0)
+        };
+        if has_other(&self.shared.lock()) {
+            return Ok(Vec::new());
+        }
+        let all = Requirements::of(plan, self.target, &[])?;
+        let needed = Footprint::of(&all, plan, &CatalogSize::of(artifacts)).total() + all.arena;
+        let fits = needed + MARGIN <= self.gpu.memory().map_err(failure)?.0;
+        let published = cubins(&artifacts.engines);
+        let is_compiled = |kernel: &Kernel| {
+            let key = kernel.key(self.target);
+            self.gpu.has(kernel) || published.contains_key(&key) || self.disk.has(&key)
+        };
+        Ok(all.kernels.into_iter().filter(|kernel| fits && !is_compiled(kernel)).collect())
+    }
+
+    /// Holds up no staging.
+    pub(crate) fn compile(&self, kernels: &[Kernel]) -> Result<usize, Error> {
+        let kernels = kernels.iter().cloned().collect();
+        self.gpu.load(&kernels, &HashMap::new(), &self.disk).map_err(failure)
+    }
+
     /// A version's part of the context cache.
     fn contexts(&self, key: &WorkspaceKey, artifacts: &Artifacts, of: &Workspace) -> Arc<Contexts> {
         let weights = artifacts.weights.values().map(|tensor| (tensor.digest, tensor.dtype));
@@ -216,7 +279,7 @@ impl Cuda {
     /// Versions come first, so a cache that finds no memory stays closed until the next staging.
     fn open_caches(&self) {
         let stream = self.stream.lock();
-        for workspace in self.workspaces() {
+        for workspace in self.workspaces().iter().filter(|of| of.requirements.has_all_buckets) {
             if let Err(error) = workspace.open_cache(&stream, self.context_limit) {
                 tracing::warn!(%error, "the context cache has no memory on the card");
             }
@@ -270,6 +333,10 @@ impl Device for Cuda {
         Ok(self.stage_for(artifacts, &[])?)
     }
 
+    fn exact(&self) -> Option<&dyn Device> {
+        self.exact.as_deref()
+    }
+
     fn context_cache(&self) -> Option<&dyn ContextCache> {
         Some(self)
     }
@@ -309,21 +376,6 @@ impl BenchDevice for Cuda {
         artifacts: &Artifacts,
         sizes: &[BatchSize],
     ) -> Result<Box<dyn BenchModel>, Error> {
-        let key = (artifacts.plan.contract.digest(), sizes.to_vec());
-        let known = {
-            let mut shared = self.shared.lock();
-            shared.workspaces.retain(|_, workspace| workspace.strong_count() > 0);
-            shared.constants.retain(|_, buffer| buffer.strong_count() > 0);
-            shared.masks.retain(|_, masks| masks.strong_count() > 0);
-            shared.contexts.retain(|_, contexts| contexts.strong_count() > 0);
-            shared.workspaces.get(&key).and_then(Weak::upgrade)
-        };
-        let requirements = match &known {
-            Some(workspace) => workspace.requirements.clone(),
-            None => Arc::new(Requirements::of(&artifacts.plan, self.target, sizes)?),
-        };
-        let staged = self.load(artifacts, key, requirements, known);
-        self.open_caches();
-        Ok(Box::new(staged.map_err(|error| self.staging_failure(error))?))
+        Ok(Box::new(self.stage_buckets(artifacts, sizes, false)?))
     }
 }

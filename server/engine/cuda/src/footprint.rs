@@ -22,6 +22,22 @@ pub struct Footprint {
 }
 
 impl Footprint {
+    pub(crate) fn of(requirements: &Requirements, plan: &Plan, catalog: &CatalogSize) -> Self {
+        let &Requirements { ref constants, arena, ref layout, .. } = requirements;
+        let mut bytes = Footprint {
+            weights: 0,
+            catalog: catalog.masks(&plan.contract).bytes(),
+            arena,
+            cached: layout.cached,
+        };
+        for constant in constants {
+            let is_catalog = matches!(constant, Constant::Catalog(_));
+            let sum = if is_catalog { &mut bytes.catalog } else { &mut bytes.weights };
+            *sum += constant.bytes(&plan.contract, catalog);
+        }
+        bytes
+    }
+
     pub fn total(self) -> usize {
         self.weights + self.catalog + self.arena
     }
@@ -34,17 +50,5 @@ impl Footprint {
 }
 
 pub fn footprint(plan: &Plan, catalog: &CatalogSize, target: Target) -> Result<Footprint, Error> {
-    let Requirements { constants, arena, layout, .. } = Requirements::of(plan, target, &[])?;
-    let mut bytes = Footprint {
-        weights: 0,
-        catalog: catalog.masks(&plan.contract).bytes(),
-        arena,
-        cached: layout.cached,
-    };
-    for constant in &constants {
-        let is_catalog = matches!(constant, Constant::Catalog(_));
-        let sum = if is_catalog { &mut bytes.catalog } else { &mut bytes.weights };
-        *sum += constant.bytes(&plan.contract, catalog);
-    }
-    Ok(bytes)
+    Ok(Footprint::of(&Requirements::of(plan, target, &[])?, plan, catalog))
 }

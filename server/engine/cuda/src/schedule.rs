@@ -76,6 +76,8 @@ impl Lowering<'_> {
 pub struct Requirements {
     pub program: Program,
     pub layout: Layout,
+    /// Whether the layout was limited to no sizes.
+    pub has_all_buckets: bool,
     pub kernels: BTreeSet<Kernel>,
     /// The kernels that are launched if no call is tuned.
     pub first_kernels: BTreeSet<Kernel>,
@@ -123,8 +125,9 @@ impl Requirements {
             let mut usage = Usage { constants: constants.into_inner(), bytes, ..Usage::default() };
             lists.iter().try_for_each(|list| usage.count(&list.calls, target)).map(|()| usage)
         };
-        let sizes = |flow| layout.sizes(flow).into_iter().map(Some).chain([None]);
-        let buckets = plan.contract.flows.iter().flat_map(|f| sizes(f).map(move |size| (f, size)));
+        let of_flow = |flow| layout.sizes(flow).into_iter().map(Some).chain([None]);
+        let buckets =
+            plan.contract.flows.iter().flat_map(|f| of_flow(f).map(move |size| (f, size)));
         let mut usage = Vec::from_iter(buckets)
             .into_par_iter()
             .map(of_bucket)
@@ -142,8 +145,17 @@ impl Requirements {
             Addresses { layout: &layout, arena: Ptr::default(), constant: &|_| Ptr::default() };
         let lowering = Lowering { plan, program: &program, target, at };
         let pass_rows = plan.contract.flows.iter().map(|flow| pass_rows(lowering, flow)).collect();
-        let arena = layout.end + bytes;
-        Ok(Self { arena, pass_rows, program, layout, kernels, first_kernels, constants })
+        let (arena, has_all_buckets) = (layout.end + bytes, sizes.is_empty());
+        Ok(Self {
+            arena,
+            has_all_buckets,
+            pass_rows,
+            program,
+            layout,
+            kernels,
+            first_kernels,
+            constants,
+        })
     }
 }
 

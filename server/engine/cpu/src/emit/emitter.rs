@@ -26,6 +26,8 @@ pub struct Emitter<'a> {
     pub program: &'a Program,
     pub artifacts: &'a Artifacts,
     pub cache: &'a Cache,
+    /// If given, matrices are packed from these each time that they are used, and then freed.
+    pub streaming: Option<Arc<(Program, Artifacts)>>,
 }
 
 impl Emitter<'_> {

@@ -13,7 +13,10 @@ pub use emitter::{Emitter, Instruction};
 use recogem_contract::{Rows, Shape};
 use recogem_engine_stages::Operator;
 
-use crate::fused::{Fused, Node, Op};
+use crate::{
+    fused::{Fused, Node, Op},
+    weights::Cache,
+};
 
 /// One instruction for each of `nodes`, which read nothing from elsewhere.
 pub fn instructions<'a>(e: &Emitter, nodes: impl Iterator<Item = &'a Node>) -> Vec<Instruction> {
@@ -26,7 +29,23 @@ pub fn instructions<'a>(e: &Emitter, nodes: impl Iterator<Item = &'a Node>) -> V
     nodes.enumerate().map(instruction).collect()
 }
 
-fn kernel(e: &Emitter, Node { out, op }: &Node) -> Kernel {
+fn kernel(e: &Emitter, node @ Node { out, op }: &Node) -> Kernel {
+    let packs = matches!(
+        op,
+        Op::Linear(_)
+            | Op::Ffn(_)
+            | Op::Experts(_)
+            | Op::Fused(Fused::CrossAttention(_) | Fused::TokenTable(_))
+    );
+    if let Some(source) = e.streaming.clone().filter(|_| packs) {
+        let node = node.clone();
+        return Box::new(move |context, layout, inputs| {
+            let ((program, artifacts), cache) = (&*source, &Cache::default());
+            kernel(&Emitter { program, artifacts, cache, streaming: None }, &node)(
+                context, layout, inputs,
+            )
+        });
+    }
     let Shape { rows, width } = e.program[*out].shape;
     match op {
         Op::Embed { sequence, columns } => lookups::embed(e, *sequence, columns, rows, width),

@@ -62,6 +62,7 @@ fn main() -> Result<()> {
     let file = args.workloads.as_ref().map(fs::read_to_string).transpose()?;
     let workload = Workload::find(file.as_deref().unwrap_or(Workload::BUILT_IN), &args.workload)?;
     let cuda = (!args.cpu).then(Cuda::open).transpose()?;
+    let cuda = cuda.map(|cuda| cuda.with_context_cache(Some(0)));
     let device = &InTurn {
         target: cuda.as_ref().map(Cuda::target),
         device: cuda.map_or_else(|| Box::new(Cpu::new()) as _, |cuda| Box::new(cuda) as _),

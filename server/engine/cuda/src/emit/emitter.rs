@@ -33,6 +33,8 @@ pub struct Emitter<'a> {
     pub fp8: bool,
     /// The current step's rows. `None` in the context stage.
     pub live: Option<LiveRows>,
+    /// The count of the current node's live rows, unless all are.
+    count: Option<Ptr>,
     /// Where the context stage resumes cached contexts, those of its outputs that it reads only as
     /// keys and values.
     only_attended: Vec<ValueId>,
@@ -68,6 +70,7 @@ impl<'a> Emitter<'a> {
             arena: Arena::new(at.arena.offset(at.layout.end)),
             fp8: false,
             live: None,
+            count: None,
             values: vec![None; program.value_count()],
             reads_left: program.values().map(|value| readers.of(value).len()).collect(),
             backwards: false,
@@ -79,13 +82,20 @@ impl<'a> Emitter<'a> {
         (self.fp8, self.live) = (self.bucket.is_fp8(kind), live);
     }
 
-    pub fn push(&mut self, class: Class, call: Call) {
-        // Step 0 has a row for each request, and no count to wait for.
-        let call = match self.live {
-            Some(live) if live.step > 0 => call.on_live_rows(live.count()),
-            _ => call,
+    pub fn begin_node(&mut self, Node { out, op }: &Node) {
+        // A join's kernels run over its inputs' rows.
+        let has_tokens =
+            self.program[*out].shape.rows == Rows::Context && !matches!(op, Op::Join { .. });
+        self.count = match self.live {
+            // Step 0 has a row for each request.
+            Some(live) => (live.step > 0).then(|| live.count()),
+            // The last request's tokens end where those that pad the bucket start.
+            None => has_tokens.then(|| self.input(self.inputs.spans + 2 * self.bucket.batch - 1)),
         };
-        self.push_on_all_rows(class, call);
+    }
+
+    pub fn push(&mut self, class: Class, call: Call) {
+        self.push_on_all_rows(class, self.count.into_iter().fold(call, Call::on_live_rows));
     }
 
     /// Has the call run on dead rows too.
@@ -97,6 +107,7 @@ impl<'a> Emitter<'a> {
     /// Marks the end of a node's calls, or of a selection's.
     pub fn end_node(&mut self) {
         self.list.ends.push(self.list.calls.len());
+        self.count = None;
     }
 
     pub fn finish(self) -> CallList {

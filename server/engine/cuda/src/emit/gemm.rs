@@ -152,7 +152,7 @@ impl Gemm<'_> {
         let call = gemm.among(&tilings, e.bucket.target);
         // Tiles that all run at once end no sooner for being fewer, unless forced codes leave none.
         let is_brief = !tilings[0].0.persistent && call.work().flops < BRIEF_FLOPS;
-        match is_brief && e.bucket.flow.softmax != Softmax::Legal {
+        match is_brief && !(e.live.is_some() && e.bucket.flow.softmax == Softmax::Legal) {
             true => e.push_on_all_rows(Class::Gemm, call),
             false => e.push(Class::Gemm, call),
         }

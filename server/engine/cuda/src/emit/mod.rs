@@ -61,7 +61,8 @@ pub fn steps(program: &Program, formats: &Formats, bucket: Bucket, at: Addresses
     e.finish()
 }
 
-fn node(e: &mut Emitter, &Node { out, ref op }: &Node) {
+fn node(e: &mut Emitter, node @ &Node { out, ref op }: &Node) {
+    e.begin_node(node);
     let value = match op {
         Op::Embed { sequence, columns } => lookups::embed(e, out, *sequence, columns),
         Op::Constant { weight, rows: _ } => lookups::constant(e, out, weight),
