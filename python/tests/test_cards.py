@@ -14,7 +14,7 @@ DEMO = ROOT / "demo"
 
 def plant_fault(cache):
     """Changes the base of the exponential in the cached kernels that sum up a softmax."""
-    right, wrong = struct.pack("f", math.log2(math.e)), struct.pack("f", -1.0)
+    right, wrong = struct.pack("f", math.log2(math.e)), struct.pack("f", 0.01)
     planted = 0
     for file in cache.iterdir():
         cubin = file.read_bytes()[hashlib.sha256().digest_size :]

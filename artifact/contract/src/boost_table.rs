@@ -134,7 +134,7 @@ impl MaxTree {
 
 /// The highest value among the items of one word of the mask that it allows and `bits` selects.
 fn highest_in_word(items: &[f32], mask: Option<&Mask>, word: usize, bits: u32) -> f32 {
-    let mut bits = bits & mask.map_or(u32::MAX, |mask| mask.words()[word][0]);
+    let mut bits = bits & mask.map_or(u32::MAX, |mask| mask.bits()[word]);
     let mut best = f32::NEG_INFINITY;
     while bits != 0 {
         best = best.max(items[32 * word + bits.trailing_zeros() as usize]);

@@ -10,7 +10,8 @@ use std::{
 pub struct Mask {
     id: u64,
     items: u32,
-    words: Vec<[u32; 2]>,
+    bits: Vec<u32>,
+    counts: Vec<u32>,
 }
 
 impl Mask {
@@ -18,15 +19,20 @@ impl Mask {
     /// zero, and bits from `items` on are dropped.
     pub fn from_bits(items: u32, bits: impl IntoIterator<Item = u32>) -> Self {
         static NEXT: AtomicU64 = AtomicU64::new(1);
-        let mut words = vec![[0; 2]; items as usize / 32 + 1];
-        words.iter_mut().zip(bits).for_each(|(word, bits)| word[0] = bits);
-        words[items as usize / 32][0] &= below(items);
-        let mut before = 0;
-        for word in &mut words {
-            word[1] = before;
-            before += word[0].count_ones();
+        let mut words = vec![0; items as usize / 32 + 1];
+        words.iter_mut().zip(bits).for_each(|(word, bits)| *word = bits);
+        words[items as usize / 32] &= below(items);
+        let mut all = 0;
+        let counts = words.iter().map(|word| {
+            all += word.count_ones();
+            all - word.count_ones()
+        });
+        Self {
+            id: NEXT.fetch_add(1, Ordering::Relaxed),
+            items,
+            counts: counts.collect(),
+            bits: words,
         }
-        Self { id: NEXT.fetch_add(1, Ordering::Relaxed), items, words }
     }
 
     pub fn from_fn(items: u32, mut allows: impl FnMut(u32) -> bool) -> Self {
@@ -47,14 +53,19 @@ impl Mask {
         self.items
     }
 
-    /// Entry i holds the bits of ranks `32 * i..32 * (i + 1)`, and how many bits are set before
-    /// them. There are `items / 32 + 1`, so that the end of the last range has an entry too.
-    pub fn words(&self) -> &[[u32; 2]] {
-        &self.words
+    /// Word i holds the bits of ranks `32 * i..32 * (i + 1)`. There are `items / 32 + 1`, so that the
+    /// end of the last range has a word too.
+    pub fn bits(&self) -> &[u32] {
+        &self.bits
+    }
+
+    /// For each word of [`Mask::bits`], how many bits are set before it.
+    pub fn counts(&self) -> &[u32] {
+        &self.counts
     }
 
     pub fn allows(&self, rank: u32) -> bool {
-        self.words[rank as usize / 32][0] >> (rank % 32) & 1 == 1
+        self.bits[rank as usize / 32] >> (rank % 32) & 1 == 1
     }
 
     /// How many of `ranks` are allowed.
@@ -68,8 +79,8 @@ impl Mask {
     }
 
     fn before(&self, rank: u32) -> u32 {
-        let [bits, before] = self.words[rank as usize / 32];
-        before + (bits & below(rank)).count_ones()
+        let word = rank as usize / 32;
+        self.counts[word] + (self.bits[word] & below(rank)).count_ones()
     }
 }
 

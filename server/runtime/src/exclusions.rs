@@ -23,7 +23,7 @@ pub(crate) fn ranks(catalog: &Catalog, items: impl Iterator<Item = u32>) -> Vec<
 /// What `filter` allows of a trie's `items`, without the `excluded` ranks.
 pub(crate) fn mask_without(items: u32, filter: Option<&Mask>, excluded: &[u32]) -> Mask {
     let mut bits = match filter {
-        Some(filter) => filter.words().iter().map(|[bits, _]| *bits).collect(),
+        Some(filter) => filter.bits().to_vec(),
         None => vec![u32::MAX; items as usize / 32 + 1],
     };
     for rank in excluded {

@@ -5,6 +5,7 @@
 //! even the replies are left to a second thread, since the device would be idle meanwhile.
 
 use std::{
+    cell::Cell,
     collections::VecDeque,
     hint, mem,
     panic::{AssertUnwindSafe, catch_unwind},
@@ -317,18 +318,41 @@ impl Shared {
         Some(batch)
     }
 
+    /// Reads the next jobs, which other cores wrote, so that the card does not wait for cache misses
+    /// between its batches.
+    fn prefetch(&self, jobs: usize) {
+        const WORDS_PER_LINE: usize = 16;
+        /// Longer inputs stream in by themselves, and keep the card busy for long.
+        const LINES: usize = 16;
+        for Job { query, reply, .. } in self.state.lock().jobs.iter().take(jobs) {
+            let lines = query.inputs.iter().map(|events| events.ids.iter().step_by(WORDS_PER_LINE));
+            let words = lines.flat_map(|lines| lines.take(LINES));
+            hint::black_box((reply.is_closed(), query.beam, words.max().copied()));
+        }
+    }
+
     fn run(&self, mut batch: Vec<Job>, replies: &mpsc::Sender<Finished>) {
         let (start, size) = (Instant::now(), batch.len());
         for job in &mut batch {
-            self.metrics.queue_seconds.observe((start - job.since).as_secs_f64());
             job.stage = debug_span!(target: TARGET, parent: &job.parent, "engine", batch_size = size as i64, version = job.staged.version.name);
         }
+        let unnoted = Cell::new(&batch[..]);
+        let note_waits = || {
+            let waits = unnoted.take().iter().map(|job| (start - job.since).as_secs_f64());
+            waits.for_each(|seconds| self.metrics.queue_seconds.observe(seconds));
+        };
         let (model, flow) = (&batch[0].staged.model, batch[0].flow);
         let scoring =
             batch.iter().map(|job| Some(Scoring { query: &job.query, sids: job.sids.as_ref()? }));
         let run = || match scoring.collect::<Option<Vec<_>>>() {
             Some(scoring) => model.score(flow, &scoring),
-            None => model.search(flow, &Vec::from_iter(batch.iter().map(|job| &job.query))),
+            None => {
+                let queries = Vec::from_iter(batch.iter().map(|job| &job.query));
+                model.search_and(flow, &queries, &|| {
+                    note_waits();
+                    self.prefetch(batch[0].staged.contract().max_batch);
+                })
+            }
         };
         let panicked = |_| Err(recogem_engine::Error::Device("the engine panicked".into()));
         let result = catch_unwind(AssertUnwindSafe(run)).unwrap_or_else(panicked);
@@ -336,6 +360,7 @@ impl Shared {
             self.fail(error.to_string());
         }
         let seconds = start.elapsed().as_secs_f64();
+        note_waits();
         self.metrics.engine_seconds.observe(seconds);
         self.metrics.batch_size.observe(size as f64);
         let Job { staged, flow, .. } = &batch[0];

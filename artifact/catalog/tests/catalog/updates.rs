@@ -68,7 +68,7 @@ fn assert_same(changed: &Catalog, built: &Catalog) {
     for filter in prices.chain(tags).chain(others).chain([json!({"price": {"gt": -9, "lt": 12}})]) {
         let filter = serde_json::from_value(filter).unwrap();
         let [changed, built] = [changed, built].map(|c| c.mask(&c.select([&filter]).unwrap()));
-        assert_eq!(changed.words(), built.words(), "{filter:?}");
+        assert_eq!(changed.bits(), built.bits(), "{filter:?}");
     }
     let [changed, built] = [changed, built].map(|catalog| {
         let price = catalog.column("price").unwrap();

@@ -4,6 +4,7 @@
 //! beams that need one, and these *live* rows come first. `live_rows.cuh` writes them.
 
 use bytemuck::{Pod, Zeroable};
+use smallvec::SmallVec;
 
 use crate::{Kernel, Ptr};
 
@@ -98,7 +99,7 @@ pub struct Report {
     /// Just below the key of result number [`super::Rules::top_k`], or minus infinity if there is none.
     pub floor: f32,
     /// For each step after the first.
-    pub steps: Vec<StepReport>,
+    pub steps: SmallVec<[StepReport; 4]>,
 }
 
 impl Report {
@@ -107,6 +108,9 @@ impl Report {
     }
 
     pub fn read(words: &[u32]) -> Self {
-        Self { floor: f32::from_bits(words[0]), steps: bytemuck::cast_slice(&words[1..]).to_vec() }
+        Self {
+            floor: f32::from_bits(words[0]),
+            steps: SmallVec::from_slice(bytemuck::cast_slice(&words[1..])),
+        }
     }
 }

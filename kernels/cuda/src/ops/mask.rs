@@ -18,10 +18,11 @@ impl PackedMask {
         (self.0.div_ceil(RUN) * (RUN + 1)).next_multiple_of(RUN)
     }
 
-    pub fn pack(self, mask: &[[u32; 2]], packed: &mut [u32]) {
-        let (bits, counts) = packed.split_at_mut(self.0.next_multiple_of(RUN));
-        bits.iter_mut().zip(mask).for_each(|(bits, entry)| *bits = entry[0]);
-        counts.iter_mut().zip(mask.chunks(RUN)).for_each(|(count, run)| *count = run[0][1]);
+    /// `before` has, for each word of `bits`, the number of bits that are set before it.
+    pub fn pack(self, bits: &[u32], before: &[u32], packed: &mut [u32]) {
+        let (words, counts) = packed.split_at_mut(self.0.next_multiple_of(RUN));
+        words[..bits.len()].copy_from_slice(bits);
+        counts.iter_mut().zip(before.iter().step_by(RUN)).for_each(|(to, count)| *to = *count);
     }
 
     /// `packed` may be pinned host memory.

@@ -90,6 +90,16 @@ pub trait Model: Send + Sync {
     /// A query that fails [`Query::check`] fails the batch, so check each on admission.
     fn search(&self, flow: usize, queries: &[&Query]) -> Result<Vec<Ranking>, Error>;
 
+    /// As [`Model::search`]. If this thread has to wait for the device, it first calls `meanwhile`.
+    fn search_and(
+        &self,
+        flow: usize,
+        queries: &[&Query],
+        _meanwhile: &dyn Fn(),
+    ) -> Result<Vec<Ranking>, Error> {
+        self.search(flow, queries)
+    }
+
     /// Scores the SIDs of up to `max_batch` queries, as [`Scoring::ranking`] gives them. A query may
     /// have any number of SIDs, whatever the flow's beam.
     fn score(&self, flow: usize, batch: &[Scoring]) -> Result<Vec<Ranking>, Error>;

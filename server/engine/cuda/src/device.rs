@@ -107,7 +107,7 @@ impl Cuda {
         Self { context_limit: limit, ..self }
     }
 
-    /// Counts a second pass as free, so that the searches of small models are narrowed too.
+    /// Narrows every search for a few results, so that small models too take first and later passes.
     pub fn narrowing_eagerly(self) -> Self {
         Self { eager: true, ..self }
     }
@@ -194,7 +194,7 @@ impl Cuda {
             constants.insert(constant.clone(), buffer);
         }
         let new_workspace = || {
-            let floors = |&rows: &f32| Floors::new(if self.eager { 0.0 } else { rows });
+            let floors = |&rows: &f32| Floors::new((!self.eager).then_some(rows));
             let floors = requirements.pass_rows.iter().map(floors).collect();
             let (plan, last_batch) = (artifacts.plan.clone(), self.last_batch.clone());
             Workspace::new(&stream, plan, requirements.clone(), last_batch, floors).map(Arc::new)

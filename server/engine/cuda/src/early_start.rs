@@ -100,6 +100,15 @@ impl Model for Growing {
         self.current().search(flow, queries)
     }
 
+    fn search_and(
+        &self,
+        flow: usize,
+        queries: &[&Query],
+        meanwhile: &dyn Fn(),
+    ) -> Result<Vec<Ranking>, Error> {
+        self.current().search_and(flow, queries, meanwhile)
+    }
+
     fn score(&self, flow: usize, batch: &[Scoring]) -> Result<Vec<Ranking>, Error> {
         self.current().score(flow, batch)
     }

@@ -8,22 +8,30 @@
 //! Unlike the CPU's, later passes share no rows with the first: few requests take one, and their
 //! launches cost more than their rows.
 
-use std::collections::{HashMap, VecDeque};
+use std::{
+    collections::{HashMap, VecDeque},
+    iter::repeat_n,
+};
 
 use recogem_contract::Flow;
 use recogem_engine::Query;
+use smallvec::SmallVec;
 
 use crate::kernels::ops::Report;
 
 /// How many requests' needs are remembered, and after how many new ones the choices are made again.
 const SAMPLES: usize = 256;
-const REFRESH: usize = 32;
+const REFRESH: usize = 128;
+/// So many of a batch's requests are remembered at most, since the card waits meanwhile.
+pub const NOTED: usize = 32;
 /// For each choice of widths, the share of recent requests that each step's would have served.
 const SHARES: [f32; 5] = [0.5, 0.75, 0.9, 0.97, 1.0];
 /// Another bucket rounds differently, so a floor is this far below the key that it is taken from.
 const SLACK: f32 = 0.25;
 /// A batch is narrowed only if that should save this share of its time.
 const LEAST_GAIN: f32 = 0.05;
+
+type Widths = SmallVec<[u32; 4]>;
 
 /// What one pass leaves out of a request's search. The default leaves out nothing.
 #[derive(Debug, Clone, Default, PartialEq)]
@@ -32,7 +40,7 @@ pub struct Narrowing {
     pub top_k: Option<usize>,
     /// These two are as in [`crate::kernels::ops::Rules`].
     pub floor: Option<f32>,
-    pub widths: Vec<u32>,
+    pub widths: Widths,
 }
 
 impl Narrowing {
@@ -49,8 +57,9 @@ impl Narrowing {
 
 /// What a flow's requests have needed.
 pub struct Floors {
-    /// A pass over the steps takes as long as so many more rows would.
-    pass_rows: f32,
+    /// A pass over the steps takes as long as so many more rows would. Without it, every search is
+    /// narrowed, to widths that half of them outgrow.
+    pass_rows: Option<f32>,
     /// By the logarithm of `top_k`.
     classes: HashMap<u32, Class>,
 }
@@ -66,8 +75,8 @@ struct Class {
 /// For each step after the first: the rows of the plain search, and those that mattered. Like all
 /// rows in a class, they are counted per result.
 struct Sample {
-    wanted: Vec<f32>,
-    needed: Vec<f32>,
+    wanted: SmallVec<[f32; 4]>,
+    needed: SmallVec<[f32; 4]>,
 }
 
 struct Choice {
@@ -80,7 +89,7 @@ struct Choice {
 }
 
 impl Floors {
-    pub fn new(pass_rows: f32) -> Self {
+    pub fn new(pass_rows: Option<f32>) -> Self {
         Self { pass_rows, classes: HashMap::new() }
     }
 
@@ -88,30 +97,36 @@ impl Floors {
     pub fn plan(&self, flow: &Flow, levels: usize, queries: &[&Query]) -> Vec<Narrowing> {
         let (allowed, widest) = (flow.steps.len() > 1 && flow.has_floor(), flow.widest());
         let top_k = |q: &&Query| q.rules.top_k.filter(|&k| allowed && k < q.beam.min(widest));
+        let top_ks = Vec::from_iter(queries.iter().map(top_k));
         let choice = |top_k: usize, share: usize| {
             let choice = self.classes.get(&top_k.ilog2())?.choices.get(share)?;
-            (choice.saved > 0.0).then_some(choice)
+            (choice.saved > 0.0 || self.pass_rows.is_none()).then_some(choice)
         };
-        let gain = |share: usize| {
-            let (mut plain, mut saved, mut serves_all) = (self.pass_rows, 0.0, 1.0);
-            for top_k in queries.iter().filter_map(top_k) {
+        // Most requests of a batch want as many results.
+        let runs = Vec::from_iter(top_ks.chunk_by(PartialEq::eq).map(|run| (run[0], run.len())));
+        let gain = |share: usize, pass_rows: f32| {
+            let (mut plain, mut saved, mut serves_all) = (pass_rows, 0.0, 1.0);
+            for (top_k, count) in runs.iter().filter_map(|&(top_k, count)| Some((top_k?, count))) {
                 let Some(choice) = choice(top_k, share) else { continue };
-                plain += choice.plain * top_k as f32;
-                saved += choice.saved * top_k as f32;
-                serves_all *= 1.0 - choice.misses;
+                plain += choice.plain * (top_k * count) as f32;
+                saved += choice.saved * (top_k * count) as f32;
+                serves_all *= (1.0 - choice.misses).powi(count as i32);
             }
-            (saved - (1.0 - serves_all) * self.pass_rows - LEAST_GAIN * plain, share)
+            saved - (1.0 - serves_all) * pass_rows - LEAST_GAIN * plain
         };
-        let best = (0..SHARES.len()).map(gain).max_by(|a, b| a.0.total_cmp(&b.0));
-        let share = best.filter(|&(gain, _)| gain > 0.0).map(|(_, share)| share);
-        let first_pass = |top_k: Option<usize>| {
+        let share = self.pass_rows.map_or(Some(0), |pass_rows| {
+            let gains = (0..SHARES.len()).map(|share| (gain(share, pass_rows), share));
+            let best = gains.max_by(|a, b| a.0.total_cmp(&b.0));
+            best.filter(|&(gain, _)| gain > 0.0).map(|(_, share)| share)
+        });
+        let first_passes = |&(top_k, count): &(Option<usize>, usize)| {
             let widths = top_k.zip(share).and_then(|(top_k, share)| {
                 let widths = choice(top_k, share)?.widths.iter();
                 Some(by_level(widths.map(|width| (width * top_k as f32).round() as u32), levels))
             });
-            Narrowing { top_k, floor: None, widths: widths.unwrap_or_default() }
+            repeat_n(Narrowing { top_k, floor: None, widths: widths.unwrap_or_default() }, count)
         };
-        queries.iter().map(top_k).map(first_pass).collect()
+        runs.iter().flat_map(first_passes).collect()
     }
 
     /// Learns from the reports of a request's first pass and of its last, which may be the same.
@@ -132,8 +147,8 @@ impl Floors {
 }
 
 /// The steps after a SID's last level share one width.
-fn by_level(widths: impl Iterator<Item = u32>, levels: usize) -> Vec<u32> {
-    let mut merged = vec![1; levels];
+fn by_level(widths: impl Iterator<Item = u32>, levels: usize) -> Widths {
+    let mut merged = Widths::from_elem(1, levels);
     for (step, width) in widths.enumerate() {
         let own = &mut merged[step.min(levels - 1)];
         *own = width.max(*own);
@@ -170,20 +185,21 @@ mod tests {
     use recogem_engine::Rules;
     use recogem_engine_stages::testing::{self, lazy};
     use serde_json::json;
+    use smallvec::smallvec;
 
     use super::*;
     use crate::kernels::ops::StepReport;
 
     fn report(floor: f32, ran: u32, needed: u32) -> Report {
-        Report { floor, steps: vec![StepReport { ran, wanted: 60, needed }; 2] }
+        Report { floor, steps: smallvec![StepReport { ran, wanted: 60, needed }; 2] }
     }
 
     #[test]
     fn a_search_runs_again_until_nothing_that_it_left_out_can_matter() {
-        let first = Narrowing { top_k: Some(5), floor: None, widths: vec![9; 3] };
+        let first = Narrowing { top_k: Some(5), floor: None, widths: smallvec![9; 3] };
         assert_eq!(first.next(&report(-3.0, 9, 9)), None);
         let second = first.next(&report(-3.0, 9, 10)).unwrap();
-        assert_eq!(second, Narrowing { floor: Some(-3.25), widths: vec![], ..first });
+        assert_eq!(second, Narrowing { floor: Some(-3.25), widths: smallvec![], ..first });
         assert_eq!(second.next(&report(-3.1, 60, 12)), None);
         let third = second.next(&report(f32::NEG_INFINITY, 60, 12)).unwrap();
         assert_eq!((third.floor, third.next(&report(-4.0, 60, 30))), (None, None));
@@ -195,22 +211,22 @@ mod tests {
             let plan = testing::plan(lazy(json!({})), policy);
             let rules = Rules { top_k: Some(top_k), ..Rules::default() };
             let query = Query { rules, ..Query::synthetic(&plan.contract, 0, |_| 1) };
-            floors.plan(&plan.contract.flows[0], 3, &[&query; 8]).remove(0).widths
+            floors.plan(&plan.contract.flows[0], 3, &[&query; 8]).remove(0).widths.to_vec()
         };
         let see = |floors: &mut Floors, needed: &dyn Fn(u32) -> u32| {
             let reports = (0..SAMPLES as u32).map(|i| report(-1.0, 60, needed(i)));
             reports.for_each(|report| floors.note(5, &report, &report));
         };
-        let mut floors = Floors::new(100.0);
+        let mut floors = Floors::new(Some(100.0));
         assert!(widths(&floors, "beam: 60", 5).is_empty());
         // A second pass for one request in 64 costs less than 50 rows more for each.
         see(&mut floors, &|i| if i % 64 == 0 { 60 } else { 10 });
         assert_eq!(widths(&floors, "beam: 60", 5), [10, 10, 1]);
         assert!(widths(&floors, "{beam: 60, top_p: 0.9}", 5).is_empty());
         assert!(widths(&floors, "beam: 60", 20).is_empty());
-        let costly_passes = Floors { pass_rows: 1e5, classes: floors.classes };
+        let costly_passes = Floors { pass_rows: Some(1e5), classes: floors.classes };
         assert!(widths(&costly_passes, "beam: 60", 5).is_empty());
-        floors = Floors { pass_rows: 100.0, ..costly_passes };
+        floors = Floors { pass_rows: Some(100.0), ..costly_passes };
         see(&mut floors, &|_| 59);
         assert!(widths(&floors, "beam: 60", 5).is_empty());
     }

@@ -18,7 +18,7 @@ const THREADED_WORDS: usize = 1 << 19;
 
 /// Not the shared pool, in which a batch would queue behind a new version's staging.
 static THREADS: LazyLock<Option<ThreadPool>> = LazyLock::new(|| {
-    let pool = ThreadPoolBuilder::new().num_threads(rayon::current_num_threads().min(8));
+    let pool = ThreadPoolBuilder::new().num_threads(rayon::current_num_threads().min(16));
     pool.thread_name(|i| format!("masks-{i}")).build().ok()
 });
 
@@ -44,12 +44,12 @@ impl MaskUpload {
     /// The masks are of one size, for which this and each address have room. The stream has been
     /// waited for since the last call.
     pub unsafe fn send(&mut self, stream: &Stream, masks: &[(&Mask, Ptr)]) -> Result<(), Error> {
-        let Some(packed) = masks.first().map(|(mask, _)| PackedMask(mask.words().len())) else {
+        let Some(packed) = masks.first().map(|(mask, _)| PackedMask(mask.bits().len())) else {
             return Ok(());
         };
         let (words, first) = (packed.words(), self.0.ptr());
         let send = |(nth, (&(mask, to), pinned)): (usize, (&(&Mask, Ptr), &mut [u32]))| {
-            packed.pack(mask.words(), pinned);
+            packed.pack(mask.bits(), mask.counts(), pinned);
             // SAFETY: the pinned words stay as they are until the stream has been waited for.
             unsafe { stream.enqueue(&[packed.unpack(first.offset(4 * nth * words), to)]) }
         };

@@ -21,6 +21,7 @@ use crate::{
     context_cache::{Contexts, Reuse},
     emit::{Addresses, CallList, Class},
     error::failure,
+    floor::NOTED,
     kernels::{self, Buffer, Call, Gpu, Graph, Stream, Target, ops::Report},
     lane::{Catalog, Exchange},
     pack::{Batch, Search},
@@ -172,32 +173,52 @@ impl Staged {
 
 impl Model for Staged {
     fn search(&self, flow: usize, queries: &[&Query]) -> Result<Vec<Ranking>, Error> {
+        self.search_and(flow, queries, &|| ())
+    }
+
+    fn search_and(
+        &self,
+        flow: usize,
+        queries: &[&Query],
+        meanwhile: &dyn Fn(),
+    ) -> Result<Vec<Ranking>, Error> {
         let batch = self.batch(flow, queries)?;
         let (mut searches, mut rankings) =
             (self.first_pass(flow, batch), vec![Ranking::default(); queries.len()]);
-        let mut first_reports: Vec<Option<Report>> = vec![None; queries.len()];
+        let mut first_reports: Vec<Option<Report>> = vec![None; queries.len().min(NOTED)];
+        let (mut meanwhile, mut rows) = (Some(meanwhile), 0);
         self.exchange(flow, batch, |exchange| {
             while !searches.is_empty() {
-                let steps =
-                    |stream: &_| self.replay_steps(stream, flow, batch.steps_bucket(&searches));
+                let steps = |stream: &_| {
+                    self.replay_steps(stream, flow, batch.steps_bucket(&searches))?;
+                    meanwhile.take().inspect(|work| work());
+                    Ok(())
+                };
                 let (found, mut again) = (exchange.search(&searches, steps)?, Vec::new());
                 for (Search { query, narrowing, .. }, (ranking, report)) in
                     searches.drain(..).zip(found)
                 {
-                    let rows = 1 + report.steps.iter().map(|step| u64::from(step.ran)).sum::<u64>();
-                    self.rows.fetch_add(rows, Relaxed);
+                    rows += 1 + report.steps.iter().map(|step| u64::from(step.ran)).sum::<u64>();
                     rankings[query] = ranking;
                     let Some(top_k) = narrowing.top_k else { continue };
-                    let first = first_reports[query].get_or_insert_with(|| report.clone());
-                    match narrowing.next(&report) {
-                        Some(narrowing) => again.push(Search { query, narrowing, given: None }),
-                        None => self.workspace.floors[flow].lock().note(top_k, first, &report),
+                    let first = first_reports
+                        .get_mut(query)
+                        .map(|first| first.get_or_insert_with(|| report.clone()));
+                    match (narrowing.next(&report), first) {
+                        (Some(narrowing), _) => {
+                            again.push(Search { query, narrowing, given: None })
+                        }
+                        (None, Some(first)) => {
+                            self.workspace.floors[flow].lock().note(top_k, first, &report)
+                        }
+                        (None, None) => {}
                     }
                 }
                 searches = again;
             }
             Ok(())
         })?;
+        self.rows.fetch_add(rows, Relaxed);
         Ok(rankings)
     }
 

@@ -109,7 +109,7 @@ impl Requirements {
         limits::check(&plan.contract, &program, target).map_err(Error::Unsupported)?;
         let layout = Layout::new(plan, &program, target).only(sizes);
         // A deep model's calls would take much memory, so each list is dropped once it is counted.
-        let of_bucket = |(flow, size): (&Flow, Option<Size>)| {
+        let of_bucket = |(flow, part): (&Flow, Part)| {
             let constants = RefCell::new(HashSet::new());
             let constant = &|constant| {
                 constants.borrow_mut().insert(constant);
@@ -117,17 +117,17 @@ impl Requirements {
             };
             let at = Addresses { layout: &layout, arena: Ptr::default(), constant };
             let lowering = Lowering { plan, program: &program, target, at };
-            let lists = match size {
-                None => lowering.context(flow, &layout.tokens),
-                Some(size) => vec![lowering.steps(flow, size)],
+            let lists = match part {
+                Part::Context(tokens) => lowering.context(flow, tokens),
+                Part::Steps(size) => vec![lowering.steps(flow, size)],
             };
             let bytes = lists.iter().map(|list| list.bytes).max().unwrap_or(0);
             let mut usage = Usage { constants: constants.into_inner(), bytes, ..Usage::default() };
             lists.iter().try_for_each(|list| usage.count(&list.calls, target)).map(|()| usage)
         };
-        let of_flow = |flow| layout.sizes(flow).into_iter().map(Some).chain([None]);
-        let buckets =
-            plan.contract.flows.iter().flat_map(|f| of_flow(f).map(move |size| (f, size)));
+        let contexts = || layout.tokens.chunks(CONTEXTS_AT_ONCE).map(Part::Context);
+        let parts = |flow| layout.sizes(flow).into_iter().map(Part::Steps).chain(contexts());
+        let buckets = plan.contract.flows.iter().flat_map(|f| parts(f).map(move |part| (f, part)));
         let mut usage = Vec::from_iter(buckets)
             .into_par_iter()
             .map(of_bucket)
@@ -158,6 +158,15 @@ impl Requirements {
         })
     }
 }
+
+/// Some of a flow's buckets, which one thread lowers.
+enum Part<'a> {
+    Context(&'a [usize]),
+    Steps(Size),
+}
+
+/// Buckets of tokens share their passes, so a thread takes several.
+const CONTEXTS_AT_ONCE: usize = 6;
 
 /// The part of [`Requirements`] that some lists of calls account for.
 #[derive(Default)]

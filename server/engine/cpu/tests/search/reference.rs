@@ -40,5 +40,8 @@ fn given_sids_and_log_probabilities_equal_the_reference() {
 
 #[test]
 fn a_floor_from_top_k_skips_rows_and_changes_no_result() {
-    check_floor(&Cpu::new(), 6, 0..24);
+    let rows = check_floor(&Cpu::new(), 6, 0..24);
+    let [floored, plain] = [0, 1].map(|way| rows.iter().map(|batch| batch[way]).sum::<u64>());
+    println!("{floored} rows, and {plain} with no floor");
+    assert!(10 * floored < 9 * plain);
 }

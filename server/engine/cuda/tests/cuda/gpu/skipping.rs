@@ -24,8 +24,13 @@ fn run(model: &dyn BenchModel, queries: &[Query]) -> (Vec<Ranking>, u64) {
 
 #[test]
 #[ignore = "needs a GPU"]
-fn a_floor_from_top_k_skips_rows_and_changes_no_result() {
-    check_floor(&Cuda::open().unwrap().narrowing_eagerly(), 32, 0..6);
+fn narrow_passes_and_those_that_follow_them_change_no_result() {
+    let rows = check_floor(&Cuda::open().unwrap().narrowing_eagerly(), 32, 0..6);
+    let fewer = rows.iter().filter(|[floored, plain]| floored < plain).count();
+    // Only later passes can run more rows than the plain search.
+    let more = rows.iter().filter(|[floored, plain]| floored > plain).count();
+    println!("of {} batches, {fewer} ran fewer rows and {more} more", rows.len());
+    assert!(fewer.min(more) >= 20);
 }
 
 fn with_catalog(version: Artifacts, sids: &[&[u32]]) -> Artifacts {
