@@ -3,7 +3,8 @@
     python -m benchmarks.batches CHECKPOINT CATALOG --device cuda
 
 The model must take a `history`, and the catalog be a JSON object by item ID. The engine's rate is
-that of `recogem bench` at the policy's largest batch, and every history is of full length.
+that of `recogem bench` on the same requests, at the policy's largest batch. Every history is of
+full length.
 A job is timed from when its model is ready until its output is whole.
 """
 
@@ -39,7 +40,9 @@ def build(args: argparse.Namespace, folder: Path) -> None:
 
 def engine(args: argparse.Namespace, folder: Path) -> Figures:
     words = "bench", "--device", args.device, "--batch", args.max_batch, "--json"
-    found = json.loads(subprocess.check_output(command(args, folder, *words)))
+    requests = folder / "distinct.jsonl"
+    write_requests(args, requests, DISTINCT_HISTORIES)
+    found = json.loads(subprocess.check_output(command(args, folder, *words, "--requests", requests)))
     [result] = found["results"]
     return {"device": found["device"], "context": result["context"], "rate": result["qps"]}
 
@@ -67,13 +70,14 @@ def job(args: argparse.Namespace, folder: Path, source: Path, output: Path) -> F
     assert process.stderr
     said = process.stderr.read()
     _, status, usage = os.wait4(process.pid, 0)
-    summary = re.search(r"answered (\d+) rows in (\S+) s, (\d+) a second", said)
+    summary = re.search(r"answered (\d+) rows in (\S+) s, (\d+) a second.*\n.* (\d+)%", said)
     if status or not summary:
         raise SystemExit(said)
     return {
         "rows": int(summary[1]),
         "seconds": float(summary[2]),
         "rate": int(summary[3]),
+        "engine_busy": int(summary[4]) / 100,
         "seconds_with_start": round(time.monotonic() - started, 2),
         "cpu_seconds": round(usage.ru_utime + usage.ru_stime, 2),
         "peak_mib": usage.ru_maxrss >> 10,

@@ -84,12 +84,17 @@ async fn answer_files(
     let runtime = source::offline(args.source.device.open()?, version).await?;
     let (before, start, progress) = (job.totals(), Instant::now(), Progress::new());
     let left = before.rows - before.resumed;
-    let totals = job.run(runtime, |done| progress.count_or_log("Answering", done, left)).await?;
+    let show = |done| progress.count_or_log("Answering", done, left);
+    let totals = job.run(runtime.clone(), show).await?;
     progress.clear();
 
     let (rows, seconds) = (counted(left, "row"), start.elapsed().as_secs_f64());
     let rate = left as f64 / seconds;
     eprintln!("{name} answered {rows} in {seconds:.2} s, {rate:.0} a second, into {to}");
+    eprintln!(
+        "The engine was busy for {:.0}% of that time",
+        100.0 * runtime.engine_seconds() / seconds
+    );
     if totals.resumed > 0 {
         eprintln!("Earlier runs had answered {}", counted(totals.resumed, "row"));
     }

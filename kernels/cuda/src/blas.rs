@@ -11,6 +11,11 @@ use parking_lot::Mutex;
 use crate::{Error, Matrix, Ptr, Stream, padded};
 
 const CANDIDATES: usize = 8;
+/// The rows on which two algorithms' rounding is compared.
+const COMPARED_ROWS: usize = 128;
+
+/// It starts with the number of rows.
+type Shape = [usize; 9];
 
 /// `out = a · wᵀ + bias + residual`. `w` has a row for each padded column of `out`.
 #[derive(Debug, Clone, Copy)]
@@ -24,14 +29,16 @@ pub struct BlasGemm {
     pub out: Matrix,
     /// [`BlasGemm::WORKSPACE`] bytes.
     pub workspace: Ptr,
+    /// Whether a row must get the same bits whatever the number of rows. It then must be tuned.
+    pub invariant: bool,
 }
 
 impl BlasGemm {
     pub const WORKSPACE: usize = 32 << 20;
 
     /// All that the choice of an algorithm depends on.
-    fn shape(&self) -> [usize; 8] {
-        let Self { a, w, bias, residual, out, .. } = self;
+    pub(crate) fn shape(&self) -> Shape {
+        let Self { a, w, bias, residual, out, invariant, workspace: _ } = self;
         let residual_stride = residual.map_or(0, |r| r.stride);
         [
             a.rows,
@@ -42,6 +49,7 @@ impl BlasGemm {
             residual_stride,
             bias.is_some().into(),
             self.alignment(),
+            (*invariant).into(),
         ]
     }
 
@@ -62,7 +70,7 @@ impl From<CublasError> for Error {
 pub(crate) struct Blas {
     /// The handle's address. It lasts as long as the process.
     handle: OnceLock<Result<usize, Error>>,
-    chosen: Mutex<HashMap<[usize; 8], Algorithm>>,
+    chosen: Mutex<HashMap<Shape, Algorithm>>,
 }
 
 impl Blas {
@@ -99,7 +107,15 @@ impl Blas {
             return Ok(());
         }
         let problem = Problem::new(self.handle()?, gemm)?;
-        let candidates = problem.candidates(CANDIDATES)?;
+        let mut candidates = problem.candidates(CANDIDATES)?;
+        let of_other_rows =
+            |(shape, _): &(&Shape, _)| gemm.invariant && shape[1..] == gemm.shape()[1..];
+        let settled =
+            self.chosen.lock().iter().find(of_other_rows).map(|(_, algorithm)| *algorithm);
+        if let Some(settled) = settled {
+            // SAFETY: the caller's promise.
+            candidates = unsafe { problem.rounding_like(stream, settled, candidates) }?;
+        }
         let mut best = (f32::INFINITY, candidates[0]);
         for algorithm in candidates {
             // SAFETY: the caller's promise.
@@ -151,9 +167,13 @@ impl<'a> Problem<'a> {
             problem.set(Attribute::CUBLASLT_MATMUL_DESC_BIAS_POINTER, bias.0)?;
         }
         problem.prefer(CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, BlasGemm::WORKSPACE as u64)?;
-        // Partial sums that are added in bf16 would lose precision.
-        let in_f32 = sys::cublasLtReductionScheme_t::CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE;
-        problem.prefer(CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK, in_f32 as u32)?;
+        // Partial sums that are added in bf16 would lose precision, and where any are cut depends on
+        // the number of rows.
+        let partial_sums = match gemm.invariant {
+            true => sys::cublasLtReductionScheme_t::CUBLASLT_REDUCTION_SCHEME_NONE,
+            false => sys::cublasLtReductionScheme_t::CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE,
+        };
+        problem.prefer(CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK, partial_sums as u32)?;
         for operand in [
             CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES,
             CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES,
@@ -221,6 +241,33 @@ impl<'a> Problem<'a> {
             )));
         }
         Ok(found[..count as usize].iter().map(|result| result.algo).collect())
+    }
+
+    /// `settled`, and those of `candidates` that give its bits. The weight's own rows are the input,
+    /// since the real input may hold anything.
+    unsafe fn rounding_like(
+        &self,
+        stream: &Stream,
+        settled: Algorithm,
+        candidates: Vec<Algorithm>,
+    ) -> Result<Vec<Algorithm>, Error> {
+        let BlasGemm { w, out, .. } = *self.gemm;
+        let rows = COMPARED_ROWS.min(w.rows).min(out.rows);
+        let (a, out) = (Matrix { rows, ..w }, Matrix { rows, ..out });
+        let sample = BlasGemm { a, out, residual: None, ..*self.gemm };
+        let sample = Problem::new(self.handle, &sample)?;
+        let bits = |algorithm| {
+            let mut words = vec![0; ((rows - 1) * out.stride + padded(out.width)) / 2];
+            // SAFETY: the sample is within this GEMM's matrices.
+            unsafe {
+                sample.run(stream, algorithm).and_then(|()| stream.download(&mut words, out.ptr))
+            }?;
+            Ok::<_, Error>(words)
+        };
+        let expected = bits(&settled)?;
+        let alike =
+            candidates.iter().filter(|other| bits(other).is_ok_and(|bits| bits == expected));
+        Ok([&settled].into_iter().chain(alike).copied().collect())
     }
 
     unsafe fn run(&self, stream: &Stream, algorithm: &Algorithm) -> Result<(), Error> {

@@ -66,7 +66,7 @@ impl Call {
     /// Equal for calls that do the same work at any addresses.
     pub fn shape(&self) -> String {
         if let Call::Blas(gemm) = self {
-            return format!("{self} {}", gemm.a.rows);
+            return format!("{:?}", gemm.shape());
         }
         let of = |way: &Launch| format!("{} {:?} {};", way.kernel, way.grid, way.work.flops);
         self.launches().iter().map(of).collect()

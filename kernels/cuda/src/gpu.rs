@@ -17,6 +17,9 @@ use rayon::prelude::*;
 
 use crate::{Call, Error, Kernel, KernelCache, Stream, Target, blas::Blas, driver};
 
+/// Shared by captures. Synchronizing a context fails every capture in it, and [`Gpu`]s may share one.
+pub(crate) static CAPTURES: RwLock<()> = RwLock::new(());
+
 pub struct Gpu {
     pub(crate) context: Arc<CudaContext>,
     pub(crate) blas: Blas,
@@ -32,6 +35,7 @@ impl Drop for Gpu {
     fn drop(&mut self) {
         // SAFETY: trimming releases only memory that no allocation uses.
         let trim = |pool| unsafe { sys::cuMemPoolTrimTo(pool, 0) };
+        let _alone = CAPTURES.write();
         // A free takes effect once its stream has reached it.
         let _ = self.context.synchronize().ok().and_then(|()| pool(&self.context).ok()?).map(trim);
     }

@@ -4,7 +4,7 @@ use std::{ffi::c_void, mem, ptr, sync::Arc};
 
 use cudarc::driver::{CudaContext, CudaStream, result, sys};
 
-use crate::{Call, Error, Gpu, Launch, Ptr, call::Arg};
+use crate::{Call, Error, Gpu, Launch, Ptr, call::Arg, gpu::CAPTURES};
 
 pub struct Stream {
     pub(crate) raw: Arc<CudaStream>,
@@ -95,7 +95,7 @@ impl Stream {
 
     /// Records calls without running them, and readies the result on the card.
     pub fn capture(&self, calls: &[Call]) -> Result<Graph, Error> {
-        let stream = self.raw.cu_stream();
+        let (stream, _capturing) = (self.raw.cu_stream(), CAPTURES.read());
         self.raw.begin_capture(sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED)?;
         // SAFETY: nothing runs during a capture. The recording is destroyed once, after its last use.
         unsafe {

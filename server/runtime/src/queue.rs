@@ -57,6 +57,7 @@ struct State {
     /// Admitted requests whose queries are still being made.
     tickets: usize,
     admission: Admission,
+    engine_seconds: f64,
     /// When the running batch counts as hung.
     overdue: Option<Instant>,
     failure: Option<String>,
@@ -177,6 +178,10 @@ impl Queue {
     /// Whether a thread may wait by spinning: a card does the work, and there are cores to spare.
     pub fn can_spin(&self) -> bool {
         self.0.spins
+    }
+
+    pub fn engine_seconds(&self) -> f64 {
+        self.0.state.lock().engine_seconds
     }
 
     pub fn waiting(&self) -> usize {
@@ -368,6 +373,7 @@ impl Shared {
         let (failure, busy) = {
             let mut state = self.state.lock();
             state.overdue = None;
+            state.engine_seconds += seconds;
             state.admission.note_batch(Batch { size, seconds, largest, full });
             (state.failure.clone(), state.jobs.len() >= largest)
         };

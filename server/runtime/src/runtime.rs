@@ -192,6 +192,11 @@ impl Runtime {
         self.0.live.route().map_or(1, |route| 2 * route.stable.contract().max_batch)
     }
 
+    /// The time that all batches so far took.
+    pub fn engine_seconds(&self) -> f64 {
+        self.0.queue.engine_seconds()
+    }
+
     /// The device's name.
     pub fn device(&self) -> String {
         self.0.device.name()

@@ -76,6 +76,7 @@ fn shape_line(
             residual: add.then_some(out),
             out,
             workspace: rig.poison(BlasGemm::WORKSPACE),
+            invariant: false,
         };
         ways.push(("cuBLASLt".into(), vec![Call::Blas(bare)]));
     }

@@ -15,7 +15,7 @@ use recogem_engine::context_cache::{self, BLOCK_TOKENS, Block, Cached, Lookup, M
 use crate::{
     fused::{Op, Program},
     kernels::{
-        Buffer, Call, Error, Pinned, Ptr, Stream, Target,
+        Buffer, Call, Error, Pinned, Ptr, Stream,
         ops::{BlockCopy, CopyBlocks, KeptValue},
     },
     layout::Layout,
@@ -24,14 +24,14 @@ use crate::{
 
 pub type Store = context_cache::Store<Slot>;
 pub type Contexts = context_cache::Contexts<Slot>;
+type Blocks = Vec<Arc<Block<Slot>>>;
 
 /// Unless a limit is set, a pool holds so many of the longest contexts, or so many bytes if that is more.
 const CONTEXTS: usize = 1024;
 const LEAST_BYTES: usize = 256 << 20;
 
-/// How a prepared program's contexts are matched, if they are cached. They are not with cuBLASLt,
-/// whose rounding may depend on the number of rows.
-pub fn matched_by(program: &Program, contract: &Contract, target: Target) -> Option<Match> {
+/// How a prepared program's contexts are matched, if they are cached.
+pub fn matched_by(program: &Program, contract: &Contract) -> Option<Match> {
     let context = &program.stages[0];
     // A resumed context stage sees only the events after the cached ones, and its outputs' cached rows.
     let resumes = context.nodes.iter().all(|node| match &node.op {
@@ -46,7 +46,7 @@ pub fn matched_by(program: &Program, contract: &Contract, target: Target) -> Opt
         return None;
     }
     let by = if resumes && program.has_causal_context() { Match::Prefix } else { Match::Whole };
-    (target.capabilities.wgmma && program.has_costly_context()).then_some(by)
+    program.has_costly_context().then_some(by)
 }
 
 /// The bytes that a contract's pool takes of the `free` ones.
@@ -82,7 +82,7 @@ pub struct Pool {
 #[derive(Default)]
 pub struct Reuse {
     /// Each query's, with the blocks that it adds if there was room for them.
-    lookups: Vec<(Lookup<Slot>, Option<Vec<Arc<Block<Slot>>>>)>,
+    lookups: Vec<(Lookup<Slot>, Option<Blocks>)>,
     /// How many of each query's tokens were found.
     pub tokens: Vec<usize>,
     /// What goes on the stream before the context stage, and after it.

@@ -51,6 +51,7 @@ pub struct Cuda {
 
 /// A contract, and the sizes that its buckets are limited to.
 type WorkspaceKey = (Digest, Vec<BatchSize>);
+type WeightsKey = Vec<(Digest, Dtype)>;
 
 /// What versions share, for as long as some model holds it.
 #[derive(Default)]
@@ -59,7 +60,7 @@ struct Shared {
     constants: HashMap<Content, Weak<Buffer>>,
     masks: HashMap<MaskCapacity, Weak<Mutex<Masks>>>,
     /// By the weights' digests, since a context is the same for any catalog.
-    contexts: HashMap<(WorkspaceKey, Vec<(Digest, Dtype)>), Weak<Contexts>>,
+    contexts: HashMap<(WorkspaceKey, WeightsKey), Weak<Contexts>>,
 }
 
 impl Cuda {

@@ -39,6 +39,8 @@ pub struct Lane {
     pub masks: MaskUpload,
 }
 
+type Enqueue<'a> = &'a dyn Fn(&Stream) -> Result<(), Error>;
+
 /// One batch's use of a lane: its context stage, and then any number of runs of the steps.
 pub struct Exchange<'a> {
     lane: MutexGuard<'a, Lane>,
@@ -50,7 +52,7 @@ pub struct Exchange<'a> {
     masks: Option<MutexGuard<'a, Masks>>,
     filters: Vec<Filter>,
     /// Enqueues the context stage. The first run takes it.
-    context: Option<&'a dyn Fn(&Stream) -> Result<(), Error>>,
+    context: Option<Enqueue<'a>>,
     /// The query that each row of the context's outputs for requests now belongs to.
     owners: Vec<usize>,
 }
@@ -89,7 +91,7 @@ impl<'a> Exchange<'a> {
         batch: Batch<'a>,
         catalog: &'a Catalog,
         tokens: usize,
-        context: &'a dyn Fn(&Stream) -> Result<(), Error>,
+        context: Enqueue<'a>,
     ) -> Self {
         let filters = batch.queries.iter().any(|query| query.rules.mask.is_some());
         Self {

@@ -118,7 +118,7 @@ impl Layout {
         let (batch, most) = (contract.max_batch, contract.max_batch * contract.max_context());
         let (mut input_lists, repetition_bits) =
             (List::read_by(program, contract), RepetitionBits::new(contract));
-        let matched = matched_by(program, contract, target);
+        let matched = matched_by(program, contract);
         input_lists.extend((matched == Some(Match::Prefix)).then_some(List::OutputRows));
         let input_words = Inputs::new(contract, &input_lists, most).words;
         let list_words =

@@ -30,6 +30,7 @@ fn cublaslt_adds_bias_and_residual() {
             residual: residual.as_ref().map(|residual| rig.put(residual)),
             out: rig.blank(rows, columns),
             workspace: rig.poison(BlasGemm::WORKSPACE),
+            invariant: false,
         };
         // SAFETY: the rig's buffers live as long as it does.
         unsafe { rig.stream.tune(&Call::Blas(product), &|_| ()) }.unwrap();

@@ -173,7 +173,9 @@ impl Gemm<'_> {
         let wide = gated.then(|| e.matrix(a.rows, w.rows));
         let sums = wide.as_deref().copied().unwrap_or(out);
         let workspace = e.at.arena.offset(e.at.layout.blas);
-        e.push(Class::Gemm, Call::Blas(BlasGemm { a, w, bias, residual, out: sums, workspace }));
+        let gemm =
+            BlasGemm { a, w, bias, residual, out: sums, workspace, invariant: e.is_invariant() };
+        e.push(Class::Gemm, Call::Blas(gemm));
         if activation.is_some() {
             let activate =
                 ops::Activate { input: sums, out, activation, gated, destinations: None };

@@ -116,6 +116,19 @@ fn a_new_contract_is_warmed_beside_a_version_that_serves() {
 
 #[test]
 #[ignore = "needs a GPU"]
+fn closing_one_device_fails_no_staging_on_another() {
+    let (cuda, version) = (Cuda::open().unwrap(), Workload::randomized(plan("lazy", 3, Bf16)));
+    thread::scope(|scope| {
+        let staging = scope.spawn(|| (0..5).try_for_each(|_| cuda.stage(&version).map(drop)));
+        while !staging.is_finished() {
+            drop(Cuda::open().unwrap());
+        }
+        assert_eq!(staging.join().unwrap(), Ok(()));
+    });
+}
+
+#[test]
+#[ignore = "needs a GPU"]
 fn nothing_of_a_batch_mate_or_an_earlier_batch_shows() {
     for (name, portable) in SMALL.into_iter().flat_map(|name| [(name, false), (name, true)]) {
         let artifacts = Workload::randomized(plan(name, 4, Bf16));

@@ -24,7 +24,7 @@ fn check_traffic(plan: Plan, causal: bool, seed: u64) {
 
 #[test]
 #[ignore = "needs a GPU"]
-fn hopper_gives_any_traffic_the_uncached_answers_through_swaps_and_evictions() {
+fn any_traffic_gets_the_uncached_answers_through_swaps_and_evictions() {
     for (seed, (graph, causal)) in (0..).zip(testing::costly_contexts()) {
         check_traffic(testing::plan(graph, &format!("{{{POLICY}}}")), causal, seed);
     }
@@ -41,15 +41,23 @@ fn check_long_contexts(graph: Value, precision: &str, causal: bool) {
 
 #[test]
 #[ignore = "needs a GPU"]
-fn hopper_rounds_a_prompt_alike_in_every_bucket() {
-    let wide = json!({"hidden_size": 1184, "intermediate_size": 1500, "head_dim": 128});
-    check_long_contexts(qwen3(wide.clone()), "bf16", true);
-    check_long_contexts(qwen3(wide), "fp8", true);
+fn a_prompt_rounds_alike_in_every_bucket() {
+    check_long_contexts(wide_qwen3(), "bf16", true);
 }
 
 #[test]
 #[ignore = "needs a GPU"]
-fn hopper_does_so_with_a_window_and_in_an_encoder() {
+fn hopper_rounds_it_alike_in_fp8() {
+    check_long_contexts(wide_qwen3(), "fp8", true);
+}
+
+fn wide_qwen3() -> Value {
+    qwen3(json!({"hidden_size": 1184, "intermediate_size": 4000, "head_dim": 128}))
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn so_do_a_window_and_an_encoder() {
     let window = json!({"use_sliding_window": true, "max_window_layers": 0, "sliding_window": 150,
         "num_attention_heads": 16});
     check_long_contexts(qwen3(window), "bf16", true);
@@ -70,7 +78,7 @@ fn reused(cuda: &Cuda, model: &dyn Model, query: &Query) -> u64 {
 
 #[test]
 #[ignore = "needs a GPU"]
-fn hopper_resumes_after_the_longest_prefix_under_the_same_weights_alone() {
+fn the_longest_prefix_is_found_under_the_same_weights_alone() {
     let (cuda, version) = (Cuda::open().unwrap(), version(qwen3(json!({}))));
     let (model, contract) = (cuda.stage(&version).unwrap(), &version.plan.contract);
     let first = fresh_query(contract, 1, 30);
@@ -85,7 +93,7 @@ fn hopper_resumes_after_the_longest_prefix_under_the_same_weights_alone() {
 
 #[test]
 #[ignore = "needs a GPU"]
-fn hopper_stores_no_context_that_overflows() {
+fn no_context_that_overflows_is_stored() {
     let (mut version, name) = (version(qwen3(json!({}))), "model.embed_tokens.weight");
     let (mut values, shape) = (version.weights[name].to_f32(), version.weights[name].shape.clone());
     values[7 * shape[1]..8 * shape[1]].fill(f32::INFINITY);
