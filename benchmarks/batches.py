@@ -42,7 +42,9 @@ def engine(args: argparse.Namespace, folder: Path) -> Figures:
     words = "bench", "--device", args.device, "--batch", args.max_batch, "--json"
     requests = folder / "distinct.jsonl"
     write_requests(args, requests, DISTINCT_HISTORIES)
-    found = json.loads(subprocess.check_output(command(args, folder, *words, "--requests", requests)))
+    found = json.loads(
+        subprocess.check_output(command(args, folder, *words, "--requests", requests))
+    )
     [result] = found["results"]
     return {"device": found["device"], "context": result["context"], "rate": result["qps"]}
 

@@ -8,20 +8,23 @@ use cudarc::cublaslt::{
 };
 use parking_lot::Mutex;
 
-use crate::{Error, Matrix, Ptr, Stream, padded};
+use crate::{Error, Matrix, Operand, Ptr, Quantized, Stream, padded};
 
 const CANDIDATES: usize = 8;
 /// The rows on which two algorithms' rounding is compared.
 const COMPARED_ROWS: usize = 128;
 
 /// It starts with the number of rows.
-type Shape = [usize; 9];
+type Shape = [usize; 10];
 
-/// `out = a · wᵀ + bias + residual`. `w` has a row for each padded column of `out`.
+/// `out = factor · a · wᵀ + bias + residual`. `w` has a row for each padded column of `out`.
+///
+/// In FP8, `a`'s scales are left out, since only Hopper's kernels of the library take one for each row.
 #[derive(Debug, Clone, Copy)]
 pub struct BlasGemm {
-    pub a: Matrix,
-    pub w: Matrix,
+    pub a: Operand,
+    pub w: Operand,
+    pub factor: f32,
     /// One row of bf16.
     pub bias: Option<Ptr>,
     /// It may be `out`.
@@ -38,13 +41,14 @@ impl BlasGemm {
 
     /// All that the choice of an algorithm depends on.
     pub(crate) fn shape(&self) -> Shape {
-        let Self { a, w, bias, residual, out, invariant, workspace: _ } = self;
+        let Self { a, w, bias, residual, out, invariant, factor: _, workspace: _ } = self;
         let residual_stride = residual.map_or(0, |r| r.stride);
         [
-            a.rows,
-            w.rows,
-            a.width,
-            a.stride,
+            a.rows(),
+            w.rows(),
+            a.width(),
+            a.stride(),
+            a.fp8().is_some().into(),
             out.stride,
             residual_stride,
             bias.is_some().into(),
@@ -55,7 +59,8 @@ impl BlasGemm {
 
     fn alignment(&self) -> usize {
         let residual = self.residual.unwrap_or(self.out);
-        1 << (self.a.ptr.0 | self.w.ptr.0 | residual.ptr.0 | self.out.ptr.0 | 256).trailing_zeros()
+        let addresses = [self.a.ptr(), self.w.ptr(), residual.ptr, self.out.ptr];
+        1 << addresses.iter().fold(256, |bits, ptr| bits | ptr.0).trailing_zeros()
     }
 }
 
@@ -148,14 +153,19 @@ impl<'a> Problem<'a> {
         let operation = result::create_matmul_desc(compute, sys::cudaDataType::CUDA_R_32F)?;
         let preference = result::create_matmul_pref()?;
         let mut problem = Self { handle, gemm, operation, preference, layouts: Vec::new() };
-        for m in [gemm.w, gemm.a, gemm.residual.unwrap_or(gemm.out), gemm.out] {
-            let (width, rows) = (padded(m.width) as u64, m.rows as u64);
-            problem.layouts.push(result::create_matrix_layout(
-                sys::cudaDataType::CUDA_R_16BF,
-                width,
-                rows,
-                m.stride as i64,
-            )?);
+        let [residual, out] = [gemm.residual.unwrap_or(gemm.out), gemm.out].map(Operand::Bf16);
+        for m in [gemm.w, gemm.a, residual, out] {
+            let kind = match m {
+                Operand::Bf16(_) => sys::cudaDataType::CUDA_R_16BF,
+                Operand::Fp8(_) => sys::cudaDataType::CUDA_R_8F_E4M3,
+            };
+            let (width, rows) = (m.padded_width() as u64, m.rows() as u64);
+            let layout = result::create_matrix_layout(kind, width, rows, m.stride() as i64)?;
+            problem.layouts.push(layout);
+        }
+        if let Operand::Fp8(w) = gemm.w {
+            problem.set(Attribute::CUBLASLT_MATMUL_DESC_A_SCALE_POINTER, w.scales().0)?;
+            problem.set(Attribute::CUBLASLT_MATMUL_DESC_FAST_ACCUM, 1i8)?;
         }
         const TRANSPOSE: i32 = 1;
         problem.set(Attribute::CUBLASLT_MATMUL_DESC_TRANSA, TRANSPOSE)?;
@@ -252,8 +262,8 @@ impl<'a> Problem<'a> {
         candidates: Vec<Algorithm>,
     ) -> Result<Vec<Algorithm>, Error> {
         let BlasGemm { w, out, .. } = *self.gemm;
-        let rows = COMPARED_ROWS.min(w.rows).min(out.rows);
-        let (a, out) = (Matrix { rows, ..w }, Matrix { rows, ..out });
+        let rows = COMPARED_ROWS.min(w.rows()).min(out.rows);
+        let (a, out) = (w.with_rows(rows), Matrix { rows, ..out });
         let sample = BlasGemm { a, out, residual: None, ..*self.gemm };
         let sample = Problem::new(self.handle, &sample)?;
         let bits = |algorithm| {
@@ -271,8 +281,11 @@ impl<'a> Problem<'a> {
     }
 
     unsafe fn run(&self, stream: &Stream, algorithm: &Algorithm) -> Result<(), Error> {
-        let (BlasGemm { a, w, residual, out, workspace, .. }, l) = (self.gemm, &self.layouts);
-        let factors = [1.0, if residual.is_some() { 1.0f32 } else { 0.0 }];
+        let (BlasGemm { a, w, factor, residual, out, workspace, .. }, l) =
+            (self.gemm, &self.layouts);
+        // An FP8 weight's scale is stored as its largest magnitude.
+        let factor = if w.fp8().is_some() { factor / Quantized::MAX } else { *factor };
+        let factors = [factor, if residual.is_some() { 1.0f32 } else { 0.0 }];
         let [alpha, beta] = factors.each_ref().map(|factor| ptr::from_ref(factor).cast());
         let at = |ptr: Ptr| ptr.0 as *mut c_void;
         // SAFETY: the caller's promise.
@@ -282,9 +295,9 @@ impl<'a> Problem<'a> {
                 self.operation,
                 alpha,
                 beta,
-                at(w.ptr),
+                at(w.ptr()),
                 l[0],
-                at(a.ptr),
+                at(a.ptr()),
                 l[1],
                 at(residual.unwrap_or(*out).ptr),
                 l[2],

@@ -22,6 +22,13 @@ impl Call {
         if ways.len() == 1 { Call::Kernel(ways.remove(0)) } else { Call::Choice(ways) }
     }
 
+    /// Those of the ways that the target can launch. If there is none, the last, for its error.
+    pub(crate) fn among_fitting(ways: impl IntoIterator<Item = Call>, target: Target) -> Self {
+        let (fitting, mut rest): (Vec<_>, Vec<_>) =
+            ways.into_iter().partition(|way| way.check(target).is_ok());
+        if fitting.is_empty() { rest.pop().expect("there is a way") } else { Self::among(fitting) }
+    }
+
     fn launches(&self) -> &[Launch] {
         match self {
             Call::Kernel(launch) => std::slice::from_ref(launch),
@@ -76,7 +83,7 @@ impl Call {
 impl fmt::Display for Call {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         match self {
-            Call::Blas(gemm) => write!(f, "cuBLASLt N={} K={}", gemm.w.rows, gemm.w.width),
+            Call::Blas(gemm) => write!(f, "cuBLASLt N={} K={}", gemm.w.rows(), gemm.w.width()),
             _ => self.launches()[0].kernel.fmt(f),
         }
     }

@@ -21,8 +21,10 @@ pub struct Capabilities {
     /// Whether the kernels built on wgmma and TMA run: [`crate::ops::Gemm`] with its epilogues, and
     /// the faster attention.
     pub wgmma: bool,
-    /// Whether some GEMM takes FP8. Only [`crate::ops::Gemm`] does, whatever the hardware has.
+    /// Whether the tensor cores take FP8.
     pub fp8: bool,
+    /// Whether `mma.sync` in FP8 is only the compiler's emulation, which is slower than widening to f16.
+    pub emulates_fp8_mma: bool,
     /// Whether a kernel can start while the one before it ends (programmatic dependent launch).
     pub dependent_launch: bool,
     /// The most shared memory of one block, static and dynamic together.
@@ -34,12 +36,14 @@ impl Capabilities {
     const fn of(arch: u32) -> Self {
         let (wgmma, fp8, dependent_launch, shared_kib) = match arch {
             80 | 87 => (false, false, false, 163),
-            ..90 => (false, false, false, 99),
+            ..89 => (false, false, false, 99),
+            89 => (false, true, false, 99),
             90 => (true, true, true, 227),
-            100 | 103 | 110 => (false, false, true, 227),
-            _ => (false, false, true, 99),
+            100 | 103 | 110 => (false, true, true, 227),
+            _ => (false, true, true, 99),
         };
-        Self { wgmma, fp8, dependent_launch, shared_bytes: shared_kib << 10 }
+        let emulates_fp8_mma = matches!(arch, 90..120);
+        Self { wgmma, fp8, emulates_fp8_mma, dependent_launch, shared_bytes: shared_kib << 10 }
     }
 }
 
@@ -63,9 +67,9 @@ impl Target {
         Ok(Self::of(arch))
     }
 
-    /// The same card, with only the kernels that every card runs.
+    /// The same card, without Hopper's own kernels.
     pub fn portable(self) -> Self {
-        let capabilities = Capabilities { wgmma: false, fp8: false, ..self.capabilities };
+        let capabilities = Capabilities { wgmma: false, ..self.capabilities };
         Self { capabilities, ..self }
     }
 
@@ -76,6 +80,7 @@ impl Target {
         let capabilities = Capabilities {
             wgmma: own.wgmma && other.wgmma,
             fp8: own.fp8 && other.fp8,
+            emulates_fp8_mma: own.emulates_fp8_mma && other.emulates_fp8_mma,
             dependent_launch: own.dependent_launch && other.dependent_launch,
             shared_bytes: own.shared_bytes.min(other.shared_bytes),
         };

@@ -58,7 +58,8 @@ impl Matrix {
     }
 }
 
-/// Rows of FP8 (e4m3), then their scales.
+/// Rows of FP8 (e4m3), then their scales. For any GEMM but the wgmma one, columns from `width`
+/// up to a multiple of 16 must be zero.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 pub struct Quantized {
     pub ptr: Ptr,
@@ -70,6 +71,9 @@ pub struct Quantized {
 }
 
 impl Quantized {
+    /// The largest value of e4m3.
+    pub const MAX: f32 = 448.0;
+
     /// The span that gives each row one scale.
     pub fn whole(width: usize) -> usize {
         width.next_multiple_of(32)
@@ -112,7 +116,27 @@ impl Operand {
         }
     }
 
-    /// The same with other rows, which is good only for counting its bytes.
+    pub(crate) fn ptr(&self) -> Ptr {
+        match self {
+            Operand::Bf16(matrix) => matrix.ptr,
+            Operand::Fp8(quantized) => quantized.ptr,
+        }
+    }
+
+    /// In elements.
+    pub(crate) fn stride(&self) -> usize {
+        match self {
+            Operand::Bf16(matrix) => matrix.stride,
+            Operand::Fp8(quantized) => quantized.stride(),
+        }
+    }
+
+    /// Its width with the zeros that pad a row to whole 16-byte vectors.
+    pub(crate) fn padded_width(&self) -> usize {
+        self.width().next_multiple_of(if self.bf16().is_some() { 8 } else { 16 })
+    }
+
+    /// The same with other rows. That moves the scales, so they must not be read.
     pub(crate) fn with_rows(self, rows: usize) -> Self {
         match self {
             Operand::Bf16(matrix) => Operand::Bf16(Matrix { rows, ..matrix }),

@@ -55,7 +55,7 @@ impl Call {
             Call::Choice(ref ways) => ways[0].work,
             Call::Blas(BlasGemm { a, w, residual, out, .. }) => {
                 let others = residual.into_iter().chain([out]).map(Operand::Bf16);
-                Work::gemm(Operand::Bf16(a), Operand::Bf16(w), None, others)
+                Work::gemm(a, w, None, others)
             }
         }
     }

@@ -68,18 +68,17 @@ fn shape_line(
         )
     };
     let mut ways: Vec<_> = tilings[..if rows > 512 { 2 } else { 6 }].iter().map(way).collect();
-    if let (Operand::Bf16(a), Operand::Bf16(w)) = (a, w) {
-        let bare = BlasGemm {
-            a,
-            w,
-            bias: None,
-            residual: add.then_some(out),
-            out,
-            workspace: rig.poison(BlasGemm::WORKSPACE),
-            invariant: false,
-        };
-        ways.push(("cuBLASLt".into(), vec![Call::Blas(bare)]));
-    }
+    let bare = BlasGemm {
+        a,
+        w,
+        factor: 1.0,
+        bias: None,
+        residual: add.then_some(out),
+        out,
+        workspace: rig.poison(BlasGemm::WORKSPACE),
+        invariant: false,
+    };
+    ways.push(("cuBLASLt".into(), vec![Call::Blas(bare)]));
     let shape =
         json!({"rows": rows, "columns": columns, "depth": depth, "role": role, "fp8_span": span});
     Line { shape, ways }

@@ -29,11 +29,32 @@ DEVICE Vec gather_row(const float (&sums)[kCount], int r, int v, float factor, b
   }));
 }
 
+#define MMA(kind, d, a, b0, b1)                                                             \
+  asm("mma.sync.aligned." kind ".f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};" \
+      : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])                                      \
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
+
 // d[0..4] += a (16 x 16) · b (16 x 8)
-DEVICE void mma(float* d, const u32 (&a)[4], u32 b0, u32 b1) {
-  asm("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
-      : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])
-      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+DEVICE void mma(float* d, const u32 (&a)[4], u32 b0, u32 b1) { MMA("m16n8k16.row.col.f32.bf16.bf16", d, a, b0, b1); }
+
+// The same in FP8, where those registers hold twice the depth. With kWidens, the tensor cores get it as f16.
+template <bool kWidens>
+DEVICE void mma_fp8(float* d, const u32 (&a)[4], u32 b0, u32 b1) {
+  if constexpr (kWidens) {
+    UNROLL
+    for (int half = 0; half < 2; ++half) {
+      auto widen = [&](u32 four) {
+        unsigned short pairs[2];
+        asm("mov.b32 {%0, %1}, %2;" : "=h"(pairs[0]), "=h"(pairs[1]) : "r"(four));
+        asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(four) : "h"(pairs[half]));
+        return four;
+      };
+      u32 wide[4] = {widen(a[0]), widen(a[1]), widen(a[2]), widen(a[3])};
+      MMA("m16n8k16.row.col.f32.f16.f16", d, wide, widen(b0), widen(b1));
+    }
+  } else {
+    MMA("m16n8k32.row.col.f32.e4m3.e4m3", d, a, b0, b1);
+  }
 }
 
 // Four 8 x 8 matrices; lanes 8 * i.. point at the rows of matrix i.
@@ -57,10 +78,10 @@ DEVICE void copy_or_zero(u32 to, const void* from, u32 bytes, bool zero) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(zero ? 0 : bytes) : "memory");
 }
 
-// Starts the block's copy of a kRows x kColumns tile into shared memory. Its row r is `source(r)`, with
+// Starts the block's copy of a kRows x kColumns tile into shared memory. It starts at `row` and `column`, and has
 // zeros from `rows` and `columns` on. Its stride is kColumns + 8, which spreads its rows over the banks.
-template <int kRows, int kColumns, int kThreads, class F>
-DEVICE void gather_tile(bf16* tile, Matrix from, F source, u32 column, int rows, int columns) {
+template <int kRows, int kColumns, int kThreads>
+DEVICE void copy_tile(bf16* tile, Matrix from, u64 row, u32 column, int rows, int columns) {
   constexpr int kVecs = kColumns / 8;
   UNROLL
   for (int first = 0; first < kRows * kVecs; first += kThreads) {
@@ -69,15 +90,9 @@ DEVICE void gather_tile(bf16* tile, Matrix from, F source, u32 column, int rows,
     int c = i % kVecs * 8;
     if (first + kThreads > kRows * kVecs && r >= kRows) break;
     bool outside = r >= rows || c >= columns;
-    copy_or_zero(shared_address(tile + r * (kColumns + 8) + c), outside ? from.data : from.at(source(r), column + c),
-                 16, outside);
+    copy_or_zero(shared_address(tile + r * (kColumns + 8) + c), outside ? from.data : from.at(row + r, column + c), 16,
+                 outside);
   }
-}
-
-// The same for the rows from `row` on.
-template <int kRows, int kColumns, int kThreads>
-DEVICE void copy_tile(bf16* tile, Matrix from, u64 row, u32 column, int rows, int columns) {
-  gather_tile<kRows, kColumns, kThreads>(tile, from, [&](int r) { return row + r; }, column, rows, columns);
 }
 
 DEVICE void await_all_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }

@@ -35,4 +35,5 @@ DEVICE void prepare_row(const Vec (&x)[EACH], u32 row, u32 rows, float* squares,
   float scale = scale_for(max_lanes<32>(largest));
   if (threadIdx.x % 32 == 0) out.scale(0, row) = scale;
   each_vector([&](int i, u32 column) { out.store(row, column, x[i], reciprocal(scale)); });
+  if (VECS % 2 && threadIdx.x % 32 == 0) out.store(row, 8 * VECS, Vec{}, 0.f);
 }

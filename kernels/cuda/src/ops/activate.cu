@@ -1,4 +1,4 @@
-// Copies rows, through an activation or a gate, to the same rows of `out` or to the listed ones.
+// Copies rows, through an activation, to the same rows of `out` or to the listed ones.
 #include "activation.cuh"
 
 extern "C" __global__ void activate(Matrix out, Matrix in, const u32* destinations, RowCount count) {
@@ -8,10 +8,8 @@ extern "C" __global__ void activate(Matrix out, Matrix in, const u32* destinatio
   if (row >= rows) return;
   u32 destination = destinations ? destinations[row] : row;
   if (destination == NONE) return;
-  Vec x = in.load(row, GATED ? 2 * column : column);
-  Vec up = GATED ? in.load(row, 2 * column + 8) : x;
+  Vec x = in.load(row, column);
   UNROLL
-  for (int i = 0; i < 4; ++i)
-    x.pair[i] = GATED ? gate_pair<ACTIVATION>(x.pair[i], up.pair[i]) : activate_pair<ACTIVATION>(x.pair[i]);
+  for (int i = 0; i < 4; ++i) x.pair[i] = activate_pair<ACTIVATION>(x.pair[i]);
   out.store(destination, column, x);
 }

@@ -15,28 +15,21 @@ pub(super) fn enumerator(activation: Option<Activation>) -> (&'static str, usize
     }
 }
 
-/// Where a gated GEMM's matrix keeps the gate of hidden column `column`. Its up row is eight
-/// further on, so the two meet in one lane of a tensor core.
-pub fn gated_row(column: usize) -> usize {
-    column / 8 * 16 + column % 8
-}
-
-/// Copies rows through an activation, or with `gated` columns laid out by [`gated_row`].
+/// Copies rows through an activation.
 #[derive(Debug, Clone, Copy, Default)]
 pub struct Activate {
     pub input: Matrix,
     pub out: Matrix,
     pub activation: Option<Activation>,
-    pub gated: bool,
     /// Each row's row in `out`, or `u32::MAX` to leave it out.
     pub destinations: Option<Ptr>,
 }
 
 impl Activate {
     pub fn call(self) -> Call {
-        let Self { input, out, activation, gated, destinations } = self;
+        let Self { input, out, activation, destinations } = self;
         let (vecs, activation) = (out.width.div_ceil(8), enumerator(activation));
-        kernel!("activate", VECS = vecs, ACTIVATION = activation.1, GATED = gated)
+        kernel!("activate", VECS = vecs, ACTIVATION = activation.1)
             .expecting([activation])
             .spread(input.rows * vecs, args![out, input, destinations, row_count(input.rows)])
     }

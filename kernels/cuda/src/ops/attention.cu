@@ -14,7 +14,9 @@ constexpr int STRIDE = 16 * DEPTH + 8;
 constexpr int TILE = KEYS * STRIDE;
 constexpr int STAGE = SHARED_KV ? TILE : 2 * TILE;
 constexpr int REACH = MAX_LEN + AFTER;
-constexpr int SHARED_BYTES = 2 * STAGE * sizeof(bf16);
+// Where the queries would leave too few registers, each thread keeps its own in shared memory, after the tiles.
+constexpr bool PARKED = FRAGMENTS > 1 && HEAD_DIM > 64;
+constexpr int SHARED_BYTES = 2 * STAGE * sizeof(bf16) + PARKED * FRAGMENTS * DEPTH * THREADS * sizeof(Vec);
 
 // Request r's context is rows `spans[r].x..spans[r].y`, and `query_spans` gives its queries likewise: up to BEAMS
 // beams, or if that is zero its context's last tokens. `bias` is [HEADS, 2 * REACH - 1], and beams stand AFTER
@@ -59,7 +61,8 @@ extern "C" __global__ void __launch_bounds__(THREADS)
   auto position = [&](int f, int r) { return before + nth(f, r); };
   auto head = [&](int f, int r) { return group * SHARE + index(f, r) % SHARE; };
 
-  u32 q[FRAGMENTS][DEPTH][4];
+  Vec q[FRAGMENTS][DEPTH];
+  Vec* parked = reinterpret_cast<Vec*>(tiles + 2 * STAGE) + threadIdx.x;
   UNROLL
   for (int f = 0; f < FRAGMENTS; ++f) {
     UNROLL
@@ -67,7 +70,8 @@ extern "C" __global__ void __launch_bounds__(THREADS)
       int r = i % 2;
       int c = i / 2 * 8;
       const bf16* from = queries.at(first_row + nth(f, r), head(f, r) * HEAD_DIM + c + lane % 4 * 2);
-      q[f][i / 4][i % 4] = c < HEAD_DIM ? *reinterpret_cast<const u32*>(from) : 0;
+      q[f][i / 4].pair[i % 4] = c < HEAD_DIM ? *reinterpret_cast<const u32*>(from) : 0;
+      if (PARKED && i % 4 == 3) parked[(f * DEPTH + i / 4) * THREADS] = q[f][i / 4];
     }
   }
 
@@ -84,13 +88,15 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     UNROLL
     for (int d = 0; d < DEPTH; ++d) {
       UNROLL
+      for (int f = 0; PARKED && f < FRAGMENTS; ++f) q[f][d] = parked[(f * DEPTH + d) * THREADS];
+      UNROLL
       for (int n = 0; n < KEYS / 16; ++n) {
         u32 b[4];
         load_fragments(b, k + (16 * n + lane / 16 * 8 + lane % 8) * STRIDE + 16 * d + lane / 8 % 2 * 8);
         UNROLL
         for (int f = 0; f < FRAGMENTS; ++f) {
-          mma(scores[f] + 8 * n, q[f][d], b[0], b[1]);
-          mma(scores[f] + 8 * n + 4, q[f][d], b[2], b[3]);
+          mma(scores[f] + 8 * n, q[f][d].pair, b[0], b[1]);
+          mma(scores[f] + 8 * n + 4, q[f][d].pair, b[2], b[3]);
         }
       }
     }

@@ -95,7 +95,8 @@ impl Attention {
     pub fn call(self, target: Target) -> Call {
         match self.out {
             Operand::Bf16(out) if !Self::uses_wgmma(target, self.head_dim, self.is_plain()) => {
-                self.portable(out).doing(self.work())
+                let ways = self.fragments().into_iter().map(|each| self.portable(out, each));
+                Call::among_fitting(ways.map(|way| way.doing(self.work())), target)
             }
             _ => Call::among(self.tilings().into_iter().map(|tiling| self.wgmma(target, tiling))),
         }
@@ -144,19 +145,27 @@ impl Attention {
         }
     }
 
-    /// How many times 16 queries each of the portable kernel's four warps takes.
-    fn fragments(&self) -> usize {
+    /// How many times 16 queries each of the portable kernel's four warps may take, the likeliest
+    /// first. Two read shared memory half as often, but leave large heads fewer blocks at once.
+    fn fragments(&self) -> Vec<usize> {
         let count = self.rows().1 * self.queries.width / self.keys.width;
-        if self.head_dim <= 64 && count > 64 { 2 } else { 1 }
+        let blocks = self.queries.rows * self.heads() / 128;
+        match self.head_dim {
+            _ if count <= 64 => vec![1],
+            ..=64 => vec![2],
+            ..=128 if self.is_plain() && blocks >= 4 * Target::USUAL_MULTIPROCESSORS => vec![2, 1],
+            ..=128 if self.is_plain() && blocks >= Target::USUAL_MULTIPROCESSORS => vec![1, 2],
+            _ => vec![1],
+        }
     }
 
-    fn portable_grid(&self) -> [usize; 3] {
+    fn portable_grid(&self, fragments: usize) -> [usize; 3] {
         let groups = self.keys.width / self.head_dim;
         let count = self.rows().1 * self.heads() / groups;
-        [count.div_ceil(64 * self.fragments()), groups, self.batch * self.runs]
+        [count.div_ceil(64 * fragments), groups, self.batch * self.runs]
     }
 
-    fn portable(self, out: Matrix) -> Call {
+    fn portable(self, out: Matrix, fragments: usize) -> Call {
         let Self { queries, keys, values, head_dim, spans, query_spans, normalizers, bias, .. } =
             self;
         let (groups, same) = (keys.width / head_dim, keys == values);
@@ -178,12 +187,18 @@ impl Attention {
             SHARED_KV = same,
             RUNS = self.runs,
             WARPS = 4,
-            FRAGMENTS = self.fragments(),
+            FRAGMENTS = fragments,
             KEYS = tile,
         );
-        let shared = 2 * if same { 2 } else { 4 } * tile * (head_dim.next_multiple_of(16) + 8);
+        let depth = head_dim.next_multiple_of(16);
+        let parked = if fragments > 1 && head_dim > 64 { 64 * fragments * depth } else { 0 };
+        let shared = 2 * (if same { 2 } else { 4 } * tile * (depth + 8) + parked);
         let scale = self.scale * LOG2_E;
         let args = args![out, queries, keys, values, spans, query_spans, normalizers, bias, scale];
-        kernel.expecting([activation]).shared(shared).launch(self.portable_grid(), 128, args)
+        kernel.expecting([activation]).shared(shared).launch(
+            self.portable_grid(fragments),
+            128,
+            args,
+        )
     }
 }

@@ -6,13 +6,15 @@
 
 use super::Routing;
 use crate::{
-    Call, Matrix, Operand, Ptr, Quantized, Squares, Work,
+    Call, Matrix, Operand, Ptr, Quantized, Squares, Target, Work,
     call::{args, kernel, row_count},
     layout::{Layout, OnDevice, device_struct},
 };
 
 /// An entry of the table of tiles.
 const GROUP_BYTES: usize = 16;
+/// The columns, depth and stages that the portable GEMM may have. The last fits every card.
+const TILES: [[usize; 3]; 4] = [[128, 64, 3], [256, 64, 3], [256, 32, 3], [128, 32, 4]];
 
 /// Chooses the experts of highest `routing(logit) + bias`, weighed by `routing(logit)`.
 #[derive(Debug, Clone, Copy)]
@@ -97,28 +99,32 @@ impl Groups {
     }
 
     /// Multiplies each tile by its expert's part of `w`, on any card. That of the `first` GEMM
-    /// is gated by SiLU, and laid out by [`super::gated_row`].
-    pub fn gemm(&self, first: bool, a: Matrix, w: Matrix, out: Matrix) -> Call {
-        let (columns, stages) = (w.rows / self.experts, 4);
-        let kernel = kernel!(
-            "grouped",
-            N = columns,
-            K = a.width,
-            ROWS = self.tile(),
-            TOP_K = self.top_k,
-            GATED = first,
-            STAGES = stages,
-        );
-        let blocks = self.tiled_rows() / self.tile() * columns.div_ceil(128);
-        kernel
-            .shared(stages * (self.tile() + 128) * 80)
-            .launch([blocks, 1, 1], 128, args![out, a, w, *self])
-            .doing(Work::gemm(
-                Operand::Bf16(a),
-                Operand::Bf16(w),
-                Some(*self),
-                [Operand::Bf16(out)],
-            ))
+    /// is gated by SiLU, and laid out by [`super::gated_row`]. In FP8, `a` has one scale for each row.
+    pub fn gemm(&self, first: bool, [a, w]: [Operand; 2], out: Matrix, target: Target) -> Call {
+        let (columns, rows) = (w.rows() / self.experts, self.tile());
+        let way = |&[tile, depth, stages]: &[usize; 3]| {
+            let kernel = kernel!(
+                "grouped",
+                N = columns,
+                K = a.padded_width() >> u8::from(a.fp8().is_some()),
+                FP8 = a.fp8().is_some(),
+                WIDENS = a.fp8().is_some() && target.capabilities.emulates_fp8_mma,
+                ROWS = rows,
+                COLUMNS = tile,
+                DEPTH = depth,
+                STAGES = stages,
+                TOP_K = self.top_k,
+                GATED = first,
+            );
+            let blocks = self.tiled_rows() / rows * columns.div_ceil(tile);
+            kernel
+                .shared(2 * stages * (rows + tile) * (depth + 8))
+                .launch([blocks, 1, 1], tile, args![out, a, w, *self])
+                .doing(Work::gemm(a, w, Some(*self), [Operand::Bf16(out)]))
+        };
+        // So small a matrix takes too little time to be worth compiling more tiles.
+        let tiles = if columns * a.width() < 1 << 16 { &TILES[3..] } else { &TILES[..] };
+        Call::among_fitting(tiles.iter().map(way), target)
     }
 }
 

@@ -7,6 +7,7 @@ mod beams;
 mod blocks;
 mod columns;
 mod experts;
+mod finish;
 mod gather;
 mod gemm;
 mod live_rows;
@@ -19,13 +20,14 @@ mod prefix;
 mod rotate;
 mod select;
 
-pub use activate::{Activate, gated_row};
+pub use activate::Activate;
 pub use arrange::{Arrange, Source};
 pub use attention::{Attention, AttentionTiling, Projection, Queries};
 pub use beams::{Backpointer, Beams, Filter, Root, Rules};
 pub use blocks::{BlockCopy, CopyBlocks, KeptValue};
 pub use columns::{pick, reduce};
 pub use experts::{Groups, Router, combine};
+pub use finish::{Finish, gated_row};
 pub use gather::{Index, Lookup, gather};
 pub use gemm::{
     Epilogue, Gemm, GemmShape, Grouping, QkvAttention, ResidualNorm, Tiling, permuted_row,

@@ -4,6 +4,7 @@
 
 mod gpu {
     mod attention;
+    mod blas;
     mod experts;
     mod gemm;
     mod map;

@@ -68,6 +68,14 @@ pub struct Rig {
     buffers: RefCell<Vec<Buffer>>,
 }
 
+/// One of a call's ways, in place of the one that tuning would pick.
+pub fn way(call: Call, nth: usize) -> Call {
+    match call {
+        Call::Choice(ways) => Call::Kernel(ways[nth % ways.len()].clone()),
+        call => call,
+    }
+}
+
 fn e4m3(byte: u8) -> f32 {
     let (exponent, mantissa) = (i32::from(byte >> 3 & 15), f32::from(byte & 7) / 8.0);
     let size = match byte & 127 {
@@ -148,7 +156,8 @@ impl Rig {
     /// Values of about `deviation`, whose scales differ up to eightfold.
     pub fn random_fp8(&self, rows: usize, width: usize, span: usize, deviation: f32) -> Quantized {
         let stride = Quantized { width, ..Quantized::default() }.stride();
-        let byte = |_| (0x60 + self.below(0x1f) + 0x80 * self.below(2)) as u8;
+        let value = || (0x60 + self.below(0x1f) + 0x80 * self.below(2)) as u8;
+        let byte = |i| if i % stride < width { value() } else { 0 };
         let mut bytes: Vec<u8> = (0..rows * stride).map(byte).collect();
         while bytes.len() < Quantized::bytes(rows, width, span) {
             // Most are one, so that some warps meet a change of scale and others do not.

@@ -18,6 +18,8 @@ pub struct Format {
     pub squares: bool,
     /// With `squares`, each row's sum too, for a LayerNorm.
     pub sums: bool,
+    /// The bits of the `eps` of an RMS norm that is folded into the FP8 values, for cuBLASLt.
+    pub norm_eps: Option<u32>,
 }
 
 impl Format {
@@ -25,17 +27,18 @@ impl Format {
 
     /// What a GEMM of this precision reads.
     pub const fn operand(fp8: bool) -> Self {
-        Self { bf16: !fp8, fp8, squares: false, sums: false }
+        Self { bf16: !fp8, fp8, squares: false, sums: false, norm_eps: None }
     }
 }
 
 impl BitOrAssign for Format {
-    fn bitor_assign(&mut self, Self { bf16, fp8, squares, sums }: Self) {
+    fn bitor_assign(&mut self, Self { bf16, fp8, squares, sums, norm_eps }: Self) {
         *self = Self {
             bf16: self.bf16 | bf16,
             fp8: self.fp8 | fp8,
             squares: self.squares | squares,
             sums: self.sums | sums,
+            norm_eps: self.norm_eps.or(norm_eps),
         };
     }
 }
@@ -65,14 +68,12 @@ impl Formats {
                     }
                     Op::Fused(Fused::FoldedNorm { ref norm, entirely: true }) => {
                         aliases.push((node.out, norm.input));
-                        vec![(
-                            Some(norm.input),
-                            Format {
-                                squares: true,
-                                sums: norm.centered,
-                                ..formats[node.out.index()]
-                            },
-                        )]
+                        let read = formats[node.out.index()];
+                        let format = match bucket.target.capabilities.wgmma {
+                            true => Format { squares: true, sums: norm.centered, ..read },
+                            false => Format { norm_eps: Some(norm.eps.to_bits()), ..read },
+                        };
+                        vec![(Some(norm.input), format)]
                     }
                     ref op => op.inputs().into_iter().map(|v| (Some(v), Format::BF16)).collect(),
                 };

@@ -20,7 +20,7 @@ pub fn check(contract: &Contract, program: &Program, target: Target) -> Result<(
     let mut steps = contract.flows.iter().flat_map(|flow| &flow.steps);
     if !target.capabilities.fp8 && steps.any(|step| step.precision == Precision::Fp8) {
         return Err(format!(
-            "`precision: fp8` needs the Hopper kernels of an sm_90 card, and {target} runs without them; use `bf16`"
+            "`precision: fp8` needs a card of sm_89 or newer, such as an L4 or H100, and this is {target}; use `bf16`"
         ));
     }
     let longest =

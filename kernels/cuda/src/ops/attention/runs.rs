@@ -28,7 +28,7 @@ impl Attention {
         // Several blocks of the portable kernel share a multiprocessor.
         let (per_multiprocessor, blocks) = match Self::uses_wgmma(target, self.head_dim, true) {
             true => (1, self.batch * self.pieces(1)),
-            false => (3, self.portable_grid().iter().product()),
+            false => (3, self.portable_grid(self.fragments()[0]).iter().product()),
         };
         runs(self.max_keys(), per_multiprocessor * Target::USUAL_MULTIPROCESSORS / blocks)
     }

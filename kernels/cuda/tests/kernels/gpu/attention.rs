@@ -4,7 +4,7 @@ use recogem_kernels_cpu as cpu;
 use recogem_kernels_cuda::{Call, Operand, Target, ops::*};
 
 use super::rows::{centered, permuted, put_squares};
-use crate::rig::{Host, Rig};
+use crate::rig::{Host, Rig, way};
 
 const LENS: [usize; 5] = [1, 200, 0, 64, 333];
 const MAX_LEN: usize = 340;
@@ -225,6 +225,14 @@ fn portable_attention() {
         Case { activation: Some(Activation::Silu), bias: true, prefix: 3, ..PLAIN },
     ] {
         attend(&rig, case, Some(&|attention| attention.call(rig.target.portable())));
+    }
+    // So many queries that a warp may take two fragments of large heads.
+    for case in [
+        Case { kind: Queries::Beams(130), head_dim: 72, heads: 48, groups: 4, ..PLAIN },
+        Case { head_dim: 128, heads: 48, groups: 16, spikes: true, ..CAUSAL },
+    ] {
+        let two = |attention: Attention| way(attention.call(rig.target.portable()), 1);
+        attend(&rig, case, Some(&two));
     }
 }
 

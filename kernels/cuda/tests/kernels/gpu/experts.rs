@@ -2,17 +2,21 @@ use recogem_kernels_cpu as cpu;
 use recogem_kernels_cuda::{Operand, Ptr, Quantized, Target, ops::*};
 
 use super::rows::{blank_squares, check_squares, normalized, permuted, put_squares};
-use crate::rig::{BF16, FP8, Host, Rig};
+use crate::rig::{BF16, FP8, Host, Rig, way};
 
 #[derive(Debug, Clone, Copy, PartialEq)]
 enum Path {
     Portable,
+    PortableFp8,
     Hopper,
     HopperFp8,
 }
 
-fn layer(rig: &Rig, path: Path, [rows, width, hidden, experts, top_k]: [usize; 5]) {
-    let fp8 = path == Path::HopperFp8;
+/// The portable GEMMs have their `nth` tile.
+fn layer(rig: &Rig, path: Path, nth: usize, [rows, width, hidden, experts, top_k]: [usize; 5]) {
+    let fp8 = matches!(path, Path::PortableFp8 | Path::HopperFp8);
+    let portable = matches!(path, Path::Portable | Path::PortableFp8);
+    let span = |width| if portable { Quantized::whole(width) } else { 64 };
     let weight = |rows, depth: usize| {
         let deviation = (depth as f32).powf(-0.5);
         if fp8 {
@@ -21,12 +25,11 @@ fn layer(rig: &Rig, path: Path, [rows, width, hidden, experts, top_k]: [usize; 5
             Operand::Bf16(rig.put(&rig.random(rows, depth, deviation)))
         }
     };
-    let [ups, downs] =
-        [hidden, width].map(|n| if path == Path::Portable { n } else { n.next_multiple_of(32) });
+    let [ups, downs] = [hidden, width].map(|n| if portable { n } else { n.next_multiple_of(32) });
     let (up, down) = (weight(experts * 2 * ups, width), weight(experts * downs, hidden));
     let (residual, bias) = (rig.random(rows, width, 0.1), rig.random(1, experts, 0.2).values);
     let input = match fp8 {
-        true => Operand::Fp8(rig.random_fp8(rows, width, 64, 1.0)),
+        true => Operand::Fp8(rig.random_fp8(rows, width, span(width), 1.0)),
         false => Operand::Bf16(rig.put(&rig.random(rows, width, 1.0))),
     };
     let (x, logits) = (rig.get_in(input), rig.random(rows, experts, 2.0));
@@ -34,7 +37,7 @@ fn layer(rig: &Rig, path: Path, [rows, width, hidden, experts, top_k]: [usize; 5
     let groups = Groups { rows, experts, top_k, ptr: Ptr::default() };
     let groups = Groups { ptr: rig.poison(groups.bytes()), ..groups };
     let counts = rig.raw(&vec![0u8; Groups::counts_bytes(experts)]);
-    let between = rig.blank_in(groups.tiled_rows(), hidden, fp8.then_some(64));
+    let between = rig.blank_in(groups.tiled_rows(), hidden, fp8.then_some(span(hidden)));
     let (parts, out, sums) = (
         rig.blank(groups.choices(), width),
         rig.blank(rows, width),
@@ -47,12 +50,11 @@ fn layer(rig: &Rig, path: Path, [rows, width, hidden, experts, top_k]: [usize; 5
     let router = Router { routing, bias: bias.map(|bias| rig.raw(bias)), normalize };
     let mut calls = vec![groups.route(rig.put(&logits), router, counts)];
     let mut normed = x.clone();
-    if path == Path::Portable {
-        let [input, up, between, down] = [input, up, between, down].map(|of| of.bf16().unwrap());
-        calls.extend([
-            groups.gemm(true, input, up, between),
-            groups.gemm(false, between, down, parts),
-        ]);
+    if portable {
+        let gated = between.bf16().unwrap_or_else(|| rig.blank(between.rows(), hidden));
+        calls.push(way(groups.gemm(true, [input, up], gated, rig.target), nth));
+        calls.extend(between.fp8().map(|between| prepare(gated, None, Some(between))));
+        calls.push(way(groups.gemm(false, [between, down], parts, rig.target), nth));
     } else {
         let tiling = Tiling {
             warpgroups: groups.tile() / 64,
@@ -84,7 +86,7 @@ fn layer(rig: &Rig, path: Path, [rows, width, hidden, experts, top_k]: [usize; 5
     rig.run(&[calls.clone(), calls].concat());
 
     let (mut up, mut down) = (rig.get_in(up), rig.get_in(down));
-    if path != Path::Portable {
+    if !portable {
         (up, down) = (permuted(&up, true), permuted(&down, false));
     }
     let outputs: Vec<_> = (0..experts)
@@ -116,14 +118,28 @@ fn layers(rig: &Rig, path: Path) {
     for shape in
         [[1, 40, 24, 3, 1], [50, 136, 72, 53, 3], [700, 264, 200, 5, 2], [90, 264, 16, 300, 9]]
     {
-        layer(rig, path, shape);
+        layer(rig, path, 0, shape);
+    }
+}
+
+fn portable_layers(path: Path) {
+    let rig = Rig::new();
+    layers(&rig, path);
+    for (nth, rows) in (0..4).flat_map(|nth| [(nth, 60), (nth, 300)]) {
+        layer(&rig, path, nth, [rows, 328, 216, 3, 2]);
     }
 }
 
 #[test]
 #[ignore = "needs a GPU"]
 fn portable_experts() {
-    layers(&Rig::new(), Path::Portable);
+    portable_layers(Path::Portable);
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn portable_experts_in_fp8() {
+    portable_layers(Path::PortableFp8);
 }
 
 #[test]

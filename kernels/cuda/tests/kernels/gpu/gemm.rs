@@ -1,42 +1,16 @@
 use recogem_kernels_cpu as cpu;
-use recogem_kernels_cuda::{BlasGemm, Call, Operand, Quantized, Target, ops::*, padded};
+use recogem_kernels_cuda::{Operand, Quantized, Target, ops::*, padded};
 
 use super::rows::{
     ACTIVATIONS, blank_squares, check_squares, gate, normalized, permuted, put_squares, summaries,
 };
 use crate::rig::{BF16, Host, Rig};
 
-fn linear(x: &Host, w: &Host, bias: Option<&Host>, residual: Option<&Host>) -> Host {
+pub fn linear(x: &Host, w: &Host, bias: Option<&Host>, residual: Option<&Host>) -> Host {
     let (w, bias) = (cpu::Packed::new(w.view()), bias.map(|bias| &bias.values[..]));
     Host::of(x.rows(), w.outputs(), |out| {
         cpu::linear(x.view(), &w, bias, residual.map(Host::view), out)
     })
-}
-
-#[test]
-#[ignore = "needs a GPU"]
-fn cublaslt_adds_bias_and_residual() {
-    let rig = Rig::new();
-    for (rows, columns, depth, extras) in [(1, 8, 13, false), (77, 304, 1001, true)] {
-        let (x, w) = (rig.random(rows, depth, 1.0), rig.random(columns, depth, 0.05));
-        let (bias, residual) = (
-            extras.then(|| rig.random(1, columns, 1.0)),
-            extras.then(|| rig.random(rows, columns, 1.0)),
-        );
-        let product = BlasGemm {
-            a: rig.put(&x),
-            w: rig.put(&w),
-            bias: bias.as_ref().map(|bias| rig.put(bias).ptr),
-            residual: residual.as_ref().map(|residual| rig.put(residual)),
-            out: rig.blank(rows, columns),
-            workspace: rig.poison(BlasGemm::WORKSPACE),
-            invariant: false,
-        };
-        // SAFETY: the rig's buffers live as long as it does.
-        unsafe { rig.stream.tune(&Call::Blas(product), &|_| ()) }.unwrap();
-        rig.run(&[Call::Blas(product)]);
-        rig.get(product.out).matches(&linear(&x, &w, bias.as_ref(), residual.as_ref()), BF16, rows);
-    }
 }
 
 /// `span` is that of an FP8 input. Each case turns on another mix of the options.

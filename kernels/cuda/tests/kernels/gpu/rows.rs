@@ -171,9 +171,9 @@ fn each_requests_last_row_and_mean() {
 
 #[test]
 #[ignore = "needs a GPU"]
-fn activations_gates_and_scattering() {
+fn activations_and_scattering() {
     let rig = Rig::new();
-    let (x, wide) = (rig.random(33, 301, 2.0), rig.random(33, 2 * 72, 2.0));
+    let x = rig.random(33, 301, 2.0);
     for activation in ACTIVATIONS {
         let plain = Activate {
             input: rig.put(&x),
@@ -181,20 +181,12 @@ fn activations_gates_and_scattering() {
             activation: Some(activation),
             ..Default::default()
         };
-        let gated = Activate {
-            input: rig.put(&wide),
-            out: rig.blank(33, 72),
-            activation: Some(activation),
-            gated: true,
-            destinations: None,
-        };
-        rig.run(&[plain.call(), gated.call()]);
+        rig.run(&[plain.call()]);
         rig.get(plain.out).matches(
             &Host::of(33, 301, |out| cpu::activate(x.view(), activation, out)),
             BF16,
             activation,
         );
-        rig.get(gated.out).matches(&gate(&wide, 72, activation), BF16, activation);
     }
     let places: Vec<u32> = (0..33).map(|row| if row < 20 { 19 - row } else { u32::MAX }).collect();
     let scatter = Activate {

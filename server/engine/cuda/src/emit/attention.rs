@@ -160,7 +160,10 @@ fn over_prefix(
     let &Attention { head_dim, scale, ref prefix, window, activation, .. } = attention;
     let steps = prefix.iter().map(|kv| (e.read_matrix(kv.keys), e.read_matrix(kv.values)));
     let steps = Vec::from_iter(steps);
-    let out = result(e, out, queries, Prefix::fp8_span(queries.width, head_dim), None);
+    // Only our own GEMM takes several scales in a row.
+    let span =
+        Prefix::fp8_span(queries.width, head_dim).filter(|_| e.bucket.target.capabilities.wgmma);
+    let out = result(e, out, queries, span, None);
     let prefix = Prefix {
         queries,
         head_dim,

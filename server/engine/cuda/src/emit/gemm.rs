@@ -1,4 +1,5 @@
-//! One GEMM: our own kernel where the target has wgmma, and elsewhere cuBLASLt with any activation after it.
+//! One GEMM: our own kernel where the target has wgmma, and elsewhere cuBLASLt with a kernel after it
+//! for what that cannot do.
 
 use recogem_contract::Softmax;
 use recogem_engine_stages::ValueId;
@@ -10,7 +11,7 @@ use crate::{
     formats::Format,
     kernels::{
         BlasGemm, Call, Matrix, Operand, Ptr,
-        ops::{self, Epilogue, GemmShape, Grouping, Tiling},
+        ops::{self, Epilogue, Finish, GemmShape, Grouping, Groups, Tiling},
     },
 };
 
@@ -72,21 +73,24 @@ impl Gemm<'_> {
             Output::Value { id, .. } => e.formats.of(id),
             Output::Scratch(format) => format,
         };
-        let out = format.bf16.then(|| match (&self.output, self.grouping) {
-            (Output::Value { id, residual }, _) => {
-                e.result(*id, residual.as_ref().and_then(|value| value.bf16.as_ref()))
-            }
-            (Output::Scratch(_), Grouping::ExpertsDown(groups)) => {
-                e.matrix(groups.choices(), self.weight.outputs(e.contract()))
-            }
-            (Output::Scratch(_), _) => e.matrix(self.rows(a), self.weight.outputs(e.contract())),
-        });
-        match (a, w, out) {
-            (Operand::Bf16(a), Operand::Bf16(w), Some(out)) if !wgmma => {
-                self.portable(e, a, w, bias, *out);
-                out.into()
-            }
-            (a, w, out) => self.wgmma(e, input, [a, w], bias, format, out),
+        // Only `finish` can do without a result in bf16.
+        let finishes = self.grouping.groups().is_none() && self.needs_finish(input);
+        let out =
+            (format.bf16 || !(wgmma || finishes)).then(|| match (&self.output, self.grouping) {
+                (Output::Value { id, residual }, _) => {
+                    e.result(*id, residual.as_ref().and_then(|value| value.bf16.as_ref()))
+                }
+                (Output::Scratch(_), Grouping::ExpertsDown(groups)) => {
+                    e.matrix(groups.choices(), self.weight.outputs(e.contract()))
+                }
+                (Output::Scratch(_), _) => {
+                    e.matrix(self.rows(a), self.weight.outputs(e.contract()))
+                }
+            });
+        match (wgmma, self.grouping.groups(), out) {
+            (true, _, out) => self.wgmma(e, input, [a, w], bias, format, out),
+            (false, Some(groups), Some(out)) => self.grouped(e, groups, [a, w], format, out),
+            (false, _, out) => self.cublaslt(e, input, [a, w], bias, format, out),
         }
     }
 
@@ -159,7 +163,37 @@ impl Gemm<'_> {
         Value { bf16: out, fp8, squares, ..Value::default() }
     }
 
-    fn portable(&self, e: &mut Emitter, a: Matrix, w: Matrix, bias: Option<Ptr>, out: Matrix) {
+    fn grouped(
+        &self,
+        e: &mut Emitter,
+        groups: Groups,
+        [a, w]: [Operand; 2],
+        format: Format,
+        out: Held<Matrix>,
+    ) -> Value {
+        let gated = matches!(self.epilogue, Epilogue::Gated(_));
+        e.push(Class::Gemm, groups.gemm(gated, [a, w], *out, e.bucket.target));
+        let (_, Some(fp8)) = e.prepared(*out, format) else { return out.into() };
+        // These rows are in the experts' tiles, so the live ones do not come first.
+        e.push_on_all_rows(Class::Other, ops::prepare(*out, None, Some(*fp8)));
+        Value { fp8: Some(fp8), ..Value::default() }
+    }
+
+    /// Whether cuBLASLt would leave an activation or the rows' scales unapplied.
+    fn needs_finish(&self, input: &Value) -> bool {
+        let is_linear = matches!(self.epilogue, Epilogue::Linear { activation: None, .. });
+        !is_linear || self.weight.fp8 && !input.unscaled
+    }
+
+    fn cublaslt(
+        &self,
+        e: &mut Emitter,
+        input: &Value,
+        [a, w]: [Operand; 2],
+        bias: Option<Ptr>,
+        format: Format,
+        result: Option<Held<Matrix>>,
+    ) -> Value {
         let (activation, residual, gated) = match self.epilogue {
             Epilogue::Linear { activation, residual, residual_norm: None, expert_rows: None } => {
                 (activation, residual, false)
@@ -167,19 +201,31 @@ impl Gemm<'_> {
             Epilogue::Gated(activation) => (Some(activation), None, true),
             _ => unreachable!("the passes that need the other epilogues ask for wgmma"),
         };
-        if let Some(groups) = self.grouping.groups() {
-            return e.push(Class::Gemm, groups.gemm(gated, a, w, out));
+        let (workspace, invariant) = (e.at.arena.offset(e.at.layout.blas), e.is_invariant());
+        let factor = if input.unscaled { Finish::normed_scale(a.width()) } else { 1.0 };
+        let gemm = |bias, residual, out| {
+            Call::Blas(BlasGemm { a, w, factor, bias, residual, out, workspace, invariant })
+        };
+        let out = result.as_deref().copied();
+        if let Some(out) = out.filter(|_| !self.needs_finish(input)) {
+            e.push(Class::Gemm, gemm(bias, residual, out));
+            return Value { bf16: result, ..Value::default() };
         }
-        let wide = gated.then(|| e.matrix(a.rows, w.rows));
-        let sums = wide.as_deref().copied().unwrap_or(out);
-        let workspace = e.at.arena.offset(e.at.layout.blas);
-        let gemm =
-            BlasGemm { a, w, bias, residual, out: sums, workspace, invariant: e.is_invariant() };
-        e.push(Class::Gemm, Call::Blas(gemm));
-        if activation.is_some() {
-            let activate =
-                ops::Activate { input: sums, out, activation, gated, destinations: None };
-            e.push(Class::Other, activate.call());
-        }
+        let in_place = result.clone().filter(|_| !gated && residual.is_none());
+        let sums = in_place.unwrap_or_else(|| e.matrix(a.rows(), w.rows()));
+        e.push(Class::Gemm, gemm(None, None, *sums));
+        let scales = a.fp8().filter(|_| !input.unscaled).map(|a| a.scales());
+        let finish = Finish {
+            sums: *sums,
+            scales,
+            bias,
+            activation,
+            gated,
+            residual,
+            out,
+            ..Finish::default()
+        };
+        let fp8 = e.finish_rows(finish, self.weight.outputs(e.contract()), format);
+        Value { bf16: result, fp8, ..Value::default() }
     }
 }

@@ -109,13 +109,28 @@ fn attention_with_no_softmax_is_fused_with_nothing() {
 }
 
 #[test]
+fn before_cublaslt_a_norm_folds_into_fp8_unless_something_reads_bf16() {
+    let entire = |graph| {
+        let (program, _) = with_formats(graph, "precision: fp8", portable(), 1);
+        fused!(program, Fused::FoldedNorm { entirely: true, .. })
+    };
+    assert_eq!(entire(one_layer()), "blocks.0.cross_norm blocks.0.self_norm blocks.0.ffn_norm");
+    let moe = json!({"first_layer": 0, "experts": 5, "top_k": 2, "width": 36, "shared_width": 20});
+    let routed = lazy(json!({"layers": 1, "moe": moe}));
+    assert_eq!(entire(routed), "blocks.0.cross_norm blocks.0.self_norm");
+    // Two norms of one value cannot both be in its FP8 form.
+    let other = json!({"input": "blocks.0.cross_out", "eps": 0.25});
+    assert_eq!(entire(edited(one_layer(), "blocks.0.ffn_norm", other)), "blocks.0.cross_norm");
+}
+
+#[test]
 fn a_value_gets_the_formats_that_its_readers_need() {
     let format = |graph, name: &str| {
         let (program, formats) = with_formats(graph, "precision: fp8", HOPPER, 32);
         let node = program.stages[STEP_1].nodes.iter().find(|node| program[node.out].name == name);
         formats.of(node.unwrap().out)
     };
-    let stream = Format { bf16: true, fp8: true, squares: true, sums: false };
+    let stream = Format { bf16: true, fp8: true, squares: true, ..Format::default() };
     assert_eq!(format(one_layer(), "blocks.0.self_out"), stream);
     assert_eq!(format(one_layer(), "blocks.0.cross"), Format::operand(true));
     assert_eq!(format(one_layer(), "blocks.0.ffn"), Format { fp8: false, ..stream });

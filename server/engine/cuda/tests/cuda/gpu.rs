@@ -310,8 +310,9 @@ fn exported_graphs_give_the_cpus_results() {
 
 #[test]
 #[ignore = "needs a GPU"]
-fn hopper_gives_them_in_fp8() {
-    for (name, plan) in exported(Fp8, "beam: 64, max_batch: 5") {
+fn all_graphs_give_them_in_fp8() {
+    let imported = SMALL.map(|name| (name, plan(name, 4, Fp8)));
+    for (name, plan) in exported(Fp8, "beam: 64, max_batch: 5").into_iter().chain(imported) {
         check_against_cpu(name, plan, false);
     }
 }

@@ -45,8 +45,8 @@ fn keys_and_values_that_make_up_a_stacked_projection_are_not_copied_for_the_step
 }
 
 #[test]
-fn fp8_is_refused_without_hopper() {
-    let error = kernels(&plan("lazy", 1, Fp8), target("sm_80")).unwrap_err();
+fn fp8_is_refused_before_ada() {
+    let error = kernels(&plan("lazy", 1, Fp8), target("sm_86")).unwrap_err();
     assert!(error.to_string().contains("`precision: fp8` needs"), "{error}");
 }
 
@@ -128,7 +128,8 @@ fn a_rewired_graph_is_lowered_or_refused() {
             );
             node.op = serde_json::from_str(&text).unwrap();
             let (arch, precision) =
-                [("sm_80", Bf16), ("sm_90", Bf16), ("sm_90", Fp8)][rng.random_range(0..3)];
+                [("sm_80", Bf16), ("sm_89", Fp8), ("sm_90", Bf16), ("sm_90", Fp8)]
+                    [rng.random_range(0..4)];
             let policy =
                 Policy { max_batch: 1, precision: PerStep::All(precision), ..Policy::default() };
             if let Ok(plan) =

@@ -47,7 +47,7 @@ fn a_prompt_rounds_alike_in_every_bucket() {
 
 #[test]
 #[ignore = "needs a GPU"]
-fn hopper_rounds_it_alike_in_fp8() {
+fn it_rounds_alike_in_fp8() {
     check_long_contexts(wide_qwen3(), "fp8", true);
 }
 

@@ -104,6 +104,6 @@ fn live_rows_give_the_cpus_results() {
 
 #[test]
 #[ignore = "needs a GPU"]
-fn hopper_gives_them_on_live_rows_in_fp8() {
+fn live_rows_give_them_in_fp8() {
     check_live_rows(lazy(json!({"d_model": 512, "heads": 8})), "precision: fp8");
 }

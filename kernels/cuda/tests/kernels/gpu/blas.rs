@@ -1,0 +1,100 @@
+use recogem_kernels_cpu as cpu;
+use recogem_kernels_cuda::{BlasGemm, Call, Matrix, Operand, Quantized, ops::*};
+
+use super::{
+    gemm::linear,
+    rows::{ACTIVATIONS, gate, normalized},
+};
+use crate::rig::{BF16, FP8, Host, Rig};
+
+fn product(rig: &Rig, [a, w]: [Operand; 2], factor: f32, extras: [Option<&Host>; 2]) -> Host {
+    let [bias, residual] = extras.map(|extra| extra.map(|extra| rig.put(extra)));
+    let (out, workspace) = (rig.blank(a.rows(), w.rows()), rig.poison(BlasGemm::WORKSPACE));
+    let bias = bias.map(|bias| bias.ptr);
+    let call =
+        Call::Blas(BlasGemm { a, w, factor, bias, residual, out, workspace, invariant: false });
+    // SAFETY: the rig's buffers live as long as it does.
+    unsafe { rig.stream.tune(&call, &|_| ()) }.unwrap();
+    rig.run(&[call]);
+    rig.get(out)
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn cublaslt_adds_bias_and_residual() {
+    let rig = Rig::new();
+    for (rows, columns, depth, extras) in [(1, 8, 13, false), (77, 304, 1001, true)] {
+        let (x, w) = (rig.random(rows, depth, 1.0), rig.random(columns, depth, 0.05));
+        let added = [1, rows].map(|rows| extras.then(|| rig.random(rows, columns, 1.0)));
+        let [bias, residual] = added.each_ref().map(Option::as_ref);
+        product(&rig, [&x, &w].map(|of| Operand::Bf16(rig.put(of))), 1.0, [bias, residual])
+            .matches(&linear(&x, &w, bias, residual), BF16, rows);
+    }
+}
+
+/// The input is quantised as the engine does it: with its norm folded in, or with its own scales.
+#[test]
+#[ignore = "needs a GPU"]
+fn cublaslt_multiplies_fp8() {
+    let rig = Rig::new();
+    for (rows, columns, depth) in [(1, 24, 21), (77, 296, 1001), (300, 512, 2048)] {
+        let (x, w) = (rig.random(rows, depth, 0.7), rig.random_fp8(columns, depth, 0, 0.05));
+        let (bias, residual) = (rig.random(1, columns, 0.2), rig.random(rows, columns, 0.2));
+        let a = rig.blank_fp8(rows, depth, Quantized::whole(depth));
+        let (operands, extras) = ([a, w].map(Operand::Fp8), [Some(&bias), Some(&residual)]);
+        let twin = |x: &Host| linear(x, &rig.get_in(operands[1]), extras[0], extras[1]);
+
+        let (sums, norm_eps) = (rig.put(&x), Some(0.5));
+        rig.run(&[Finish { sums, out_fp8: Some(a), norm_eps, ..Finish::default() }.call()]);
+        rig.check(operands[0], &x, rows);
+        product(&rig, operands, Finish::normed_scale(depth), extras).matches(
+            &twin(&normalized(&x, false)),
+            FP8,
+            rows,
+        );
+
+        rig.run(&[prepare(sums, None, Some(a))]);
+        let finish = Finish {
+            sums: rig.put(&product(&rig, operands, 1.0, [None; 2])),
+            scales: Some(a.scales()),
+            bias: Some(rig.put(&bias).ptr),
+            residual: Some(rig.put(&residual)),
+            out: Some(rig.blank(rows, columns)),
+            ..Finish::default()
+        };
+        rig.run(&[finish.call()]);
+        rig.get(finish.out.unwrap()).matches(&twin(&rig.get_in(operands[0])), BF16, rows);
+    }
+}
+
+/// Rows take one warp, several, and more than four vectors in each thread.
+fn check_finish(rig: &Rig, fp8: bool) {
+    for (width, activation) in [72, 1048, 4096, 8200].into_iter().zip(ACTIVATIONS) {
+        let (x, wide) = (rig.random(33, width - 3, 2.0), rig.random(33, 2 * width, 2.0));
+        let plain = Host::of(33, x.width, |out| cpu::activate(x.view(), activation, out));
+        for (sums, twin, gated) in
+            [(&x, plain, false), (&wide, gate(&wide, width, activation), true)]
+        {
+            let out: Matrix = rig.blank(33, twin.width);
+            let out_fp8 = fp8.then(|| rig.blank_fp8(33, twin.width, Quantized::whole(twin.width)));
+            let (sums, activation) = (rig.put(sums), Some(activation));
+            let finish =
+                Finish { sums, activation, gated, out: Some(out), out_fp8, ..Finish::default() };
+            rig.run(&[finish.call()]);
+            rig.get(out).matches(&twin, BF16, (width, gated));
+            out_fp8.iter().for_each(|&out| rig.check(Operand::Fp8(out), &twin, (width, gated)));
+        }
+    }
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn sums_are_activated_and_gated() {
+    check_finish(&Rig::new(), false);
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn and_stored_in_fp8() {
+    check_finish(&Rig::new(), true);
+}
