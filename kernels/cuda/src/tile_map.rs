@@ -38,10 +38,14 @@ impl TileMap {
 
     /// For runs of up to `max_len` rows that lie back to back. Row r of the run of `len` rows that
     /// ends before row `end` is at `(max_len - len + r, end)`, so rows past its end are outside.
+    ///
+    /// The map starts `max_len` rows before the matrix. Those rows never reach a tile, but must be
+    /// mapped memory: a load faults if its map's start is not.
     pub fn ragged(matrix: Matrix, max_len: usize, tile_rows: usize) -> Self {
         let map = Self::new(Operand::Bf16(matrix), tile_rows);
+        let address = map.address.checked_sub(max_len as u64 * map.row_bytes);
         Self {
-            address: map.address.wrapping_sub(max_len as u64 * map.row_bytes),
+            address: address.expect("a context's length of rows lies before the keys and values"),
             sizes: vec![matrix.width as u64, max_len as u64, matrix.rows as u64 + 1],
             ..map
         }

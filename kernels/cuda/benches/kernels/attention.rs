@@ -3,15 +3,17 @@
 use recogem_kernels_cuda::{Operand, ops::*};
 use serde_json::json;
 
-use crate::{Line, random, rig::Rig};
+use crate::{
+    Line, random,
+    rig::{Rig, after},
+};
 
 pub fn attention(rig: &Rig) -> Vec<Line> {
     let line = |(batch, kind, [heads, groups, head_dim, len]): (usize, Queries, [usize; 4])| {
         let rows = batch * if let Queries::Beams(beams) = kind { beams } else { len };
-        let (queries, keys) = (
-            random(rig, rows, heads * head_dim, (head_dim as f32).powf(-0.5)),
-            random(rig, batch * len, groups * head_dim, 1.0),
-        );
+        let cached = || after(len, random(rig, (1 + batch) * len, groups * head_dim, 1.0));
+        let (queries, keys) =
+            (random(rig, rows, heads * head_dim, (head_dim as f32).powf(-0.5)), cached());
         let spans = |each: usize| {
             rig.raw(&Vec::from_iter((0..batch).map(|r| [r, r + 1].map(|r| (r * each) as u32))))
         };
@@ -22,7 +24,7 @@ pub fn attention(rig: &Rig) -> Vec<Line> {
             keys,
             head_dim,
             batch,
-            values: if heads == 16 { random(rig, keys.rows, keys.width, 1.0) } else { keys },
+            values: if heads == 16 { cached() } else { keys },
             scale: std::f32::consts::LN_2,
             spans: spans(len),
             query_spans: spans(rows / batch),

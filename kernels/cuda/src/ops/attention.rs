@@ -40,6 +40,8 @@ pub struct Attention {
     /// Only if [`Attention::can_project`].
     pub projection: Option<Projection>,
     pub kind: Queries,
+    /// For the wgmma kernel, `max_len` rows before the keys and the values must be in their allocation
+    /// too, and so must [`Attention::LEAST_ALLOCATION`] bytes from there on. They may hold anything.
     pub keys: Matrix,
     pub values: Matrix,
     pub head_dim: usize,
@@ -74,6 +76,9 @@ pub struct Attention {
 }
 
 impl Attention {
+    /// The copy engine may read so many bytes from a tensor map's start, whatever tile it is asked for.
+    pub const LEAST_ALLOCATION: usize = 128 << 10;
+
     /// An attention is `plain` if it has neither a bias nor an activation.
     pub fn uses_wgmma(target: Target, head_dim: usize, plain: bool) -> bool {
         target.capabilities.wgmma && matches!(head_dim, 64 | 128) && plain

@@ -68,6 +68,15 @@ pub struct Rig {
     buffers: RefCell<Vec<Buffer>>,
 }
 
+/// Keys or values: the rows that follow the first `max_len`.
+pub fn after(max_len: usize, all: Matrix) -> Matrix {
+    Matrix {
+        ptr: all.ptr.offset(Matrix::bytes(max_len, all.width)),
+        rows: all.rows - max_len,
+        ..all
+    }
+}
+
 /// One of a call's ways, in place of the one that tuning would pick.
 pub fn way(call: Call, nth: usize) -> Call {
     match call {

@@ -112,6 +112,13 @@ fn stored_matrices(program: &Program) -> Vec<Stored> {
     stored
 }
 
+/// The bytes of the arena that must lie before any matrix of keys or values, as attention demands.
+fn room_before_keys(contract: &Contract, program: &Program, target: Target) -> usize {
+    let of_tokens = program.values().filter(|&value| program[value].shape.rows == Rows::Context);
+    let widest = of_tokens.map(|value| program.width(value)).max().unwrap_or(0);
+    usize::from(target.capabilities.wgmma) * Matrix::bytes(contract.max_context(), widest)
+}
+
 impl Layout {
     pub fn new(plan: &Plan, program: &Program, target: Target) -> Self {
         let contract = &plan.contract;
@@ -156,6 +163,8 @@ impl Layout {
         let live_headers = (1..plan.steps.len()).map(header).collect();
         let expert_counts = reserve(experts.max().map_or(0, Groups::counts_bytes));
         let blas = reserve(if target.capabilities.wgmma { 0 } else { BlasGemm::WORKSPACE });
+        let before_keys = room_before_keys(contract, program, target).saturating_sub(reserve(0));
+        reserve(before_keys);
         let token_outputs = place(per_token, most, &mut reserve);
         let bytes = |outputs: &[(usize, usize)]| outputs.iter().map(|(_, bytes)| bytes).sum();
         let cached = matched.map(|by| Cached {

@@ -17,7 +17,7 @@ use crate::{
     fused::Program,
     kernels::{
         Call, Kernel, Ptr, Target,
-        ops::{CopyBlocks, PackedMask},
+        ops::{Attention, CopyBlocks, PackedMask},
     },
     layout::Layout,
     limits, passes,
@@ -145,7 +145,8 @@ impl Requirements {
             Addresses { layout: &layout, arena: Ptr::default(), constant: &|_| Ptr::default() };
         let lowering = Lowering { plan, program: &program, target, at };
         let pass_rows = plan.contract.flows.iter().map(|flow| pass_rows(lowering, flow)).collect();
-        let (arena, has_all_buckets) = (layout.end + bytes, sizes.is_empty());
+        let (arena, has_all_buckets) =
+            (layout.end + bytes + Attention::LEAST_ALLOCATION, sizes.is_empty());
         Ok(Self {
             arena,
             has_all_buckets,

@@ -1,10 +1,10 @@
 use std::f32::consts::LN_2;
 
 use recogem_kernels_cpu as cpu;
-use recogem_kernels_cuda::{Call, Operand, Target, ops::*};
+use recogem_kernels_cuda::{Call, Matrix, Operand, Target, ops::*};
 
 use super::rows::{centered, permuted, put_squares};
-use crate::rig::{Host, Rig, way};
+use crate::rig::{Host, Rig, after, way};
 
 const LENS: [usize; 5] = [1, 200, 0, 64, 333];
 const MAX_LEN: usize = 340;
@@ -120,9 +120,12 @@ fn attend(rig: &Rig, case: Case, call: Option<&dyn Fn(Attention) -> Call>) {
     };
     let ancestors: Vec<u32> = (0..rows * case.prefix).map(|i| ancestor(i) as u32).collect();
 
-    // Rows past the last request are NaNs, as stale rows may be.
+    // Rows before the first request and past the last are NaNs, as stale rows may be.
     let put = |x: &Host| {
-        rig.put(&Host { values: [x.values.clone(), vec![f32::NAN; 9 * x.width]].concat(), ..*x })
+        let stale = |rows: usize| vec![f32::NAN; rows * x.width];
+        let past = 9 + Attention::LEAST_ALLOCATION / Matrix::bytes(1, x.width);
+        let values = [stale(MAX_LEN), x.values.clone(), stale(past)].concat();
+        Matrix { rows: x.rows() + 9, ..after(MAX_LEN, rig.put(&Host { values, ..*x })) }
     };
     let (queries, keys, on_card) =
         (rig.put(&q), put(&k), bias.as_ref().map(|bias| rig.raw(&bias.values)));

@@ -65,6 +65,16 @@ fn the_widest_beam_in_the_largest_batch_fits_every_architecture() {
     }
 }
 
+/// Lowering puts the arena at address zero, so a tensor map that started before it would panic.
+#[test]
+fn no_tensor_map_starts_before_the_arena() {
+    for name in ["qwen3-1.7b", "lazy-1b-long"] {
+        let sizes = [BatchSize { queries: 1, tokens: 1, narrow: false }];
+        let all = kernels_for(&plan(name, 1, Bf16), target("sm_90"), &sizes).unwrap();
+        assert!(all.iter().any(|kernel| kernel.name == "attention_hopper"), "{name}");
+    }
+}
+
 #[test]
 fn a_card_with_too_little_shared_memory_is_named() {
     let mut small = target("sm_86");
