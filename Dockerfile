@@ -15,11 +15,11 @@ RUN --mount=type=cache,target=/usr/local/cargo/registry --mount=type=cache,targe
 # All that the GPU path needs beyond the driver, which the node mounts: NVRTC with its builtins,
 # and cuBLASLt. They come from NVIDIA's wheels, under NVIDIA's licence.
 FROM ${PYTHON_IMAGE} AS cuda
-RUN python3 -m pip install --no-cache-dir --no-deps --only-binary :all: --target /wheels \
-        nvidia-cuda-nvrtc==13.0.88 nvidia-cublas==13.1.0.3 \
+ARG CUDA_WHEELS="nvidia-cuda-nvrtc==13.0.88 nvidia-cublas==13.1.0.3"
+RUN python3 -m pip install --no-cache-dir --no-deps --only-binary :all: --target /wheels ${CUDA_WHEELS} \
     && mkdir -p /cuda/lib \
-    && cd /wheels/nvidia/cu13/lib \
-    && mv libnvrtc.so.13 libnvrtc-builtins.so.13.0 libcublasLt.so.13 /cuda/lib \
+    && cd /wheels/nvidia \
+    && mv ./*/lib/libnvrtc.so.* ./*/lib/libnvrtc-builtins.so.* ./*/lib/libcublasLt.so.* /cuda/lib \
     && mv /wheels/*.dist-info /cuda
 
 FROM ${BASE_IMAGE} AS runtime

@@ -119,7 +119,9 @@ pub fn main(args: impl IntoIterator<Item = OsString>) -> u8 {
     let quiet = matches!(cli.command, Command::Demo(_));
     let level = if quiet { tracing::Level::WARN } else { tracing::Level::INFO };
     let _traces = telemetry::start(cli.log_format, level);
-    let Err(error) = cli.command.run() else { return 0 };
+    let result = cli.command.run();
+    recogem_engine_cuda::stop_compiling();
+    let Err(error) = result else { return 0 };
     match cli.log_format {
         LogFormat::Text => eprintln!("error: {}", explain(&error)),
         LogFormat::Json => tracing::error!("{}", explain(&error)),

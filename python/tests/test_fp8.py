@@ -10,7 +10,7 @@ from binary import DEVICE, recommend, run
 from test_beauty import BEAUTY
 
 
-@pytest.mark.skipif(not BEAUTY or DEVICE != "cuda", reason="needs RECOGEM_BEAUTY and a card with FP8")
+@pytest.mark.skipif(not BEAUTY or DEVICE != "cuda", reason="needs RECOGEM_BEAUTY and an FP8 card")
 @pytest.mark.parametrize("name", ["lazy-moe", "lazy-moe-early", "t5", "qwen3"])
 def test_fp8_keeps_results_and_recall(name, tmp_path, report):
     beauty = Path(BEAUTY)

@@ -8,7 +8,7 @@ use cudarc::cublaslt::{
 };
 use parking_lot::Mutex;
 
-use crate::{Error, Matrix, Operand, Ptr, Quantized, Stream, padded};
+use crate::{Error, Matrix, Operand, Ptr, Quantized, Stream, driver::check_library, padded};
 
 const CANDIDATES: usize = 8;
 /// The rows on which two algorithms' rounding is compared.
@@ -88,6 +88,8 @@ impl Blas {
                      and add its folder to LD_LIBRARY_PATH".into(),
                 ));
             }
+            // SAFETY: the library is present, and only returns a number.
+            check_library("cuBLASLt", (unsafe { sys::cublasLtGetVersion() } / 10_000) as i32)?;
             Ok(result::create_handle()? as usize)
         };
         Ok(self.handle.get_or_init(open).clone()? as _)

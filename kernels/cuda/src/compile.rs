@@ -6,6 +6,7 @@ use std::{
 };
 
 use cudarc::nvrtc::{result, sys};
+use parking_lot::RwLock;
 use sha2::{Digest, Sha256};
 
 use crate::{Error, Kernel, Target, wgmma};
@@ -49,6 +50,15 @@ const HEADERS: &[(&str, &str)] = &headers![
     "select/survivor.cuh"
 ];
 
+/// Compilations share the lock.
+static STOPPED: RwLock<bool> = RwLock::new(false);
+
+/// Waits for the compilations under way, and refuses later ones. A process must call this before it
+/// exits: NVRTC's destructors crash any thread that is still inside it.
+pub fn stop_compiling() {
+    *STOPPED.write() = true;
+}
+
 pub struct Cubin {
     pub bytes: Vec<u8>,
     /// The compiler's warnings, and its report of registers and spills.
@@ -85,6 +95,10 @@ impl Kernel {
     }
 
     pub fn compile(&self, target: Target) -> Result<Cubin, Error> {
+        let stopped = STOPPED.read();
+        if *stopped {
+            return Err(Error::Unavailable("the process is ending".into()));
+        }
         // SAFETY: this only tries to open the library.
         if !unsafe { sys::is_culib_present() } {
             return Err(Error::Unavailable(

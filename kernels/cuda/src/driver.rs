@@ -2,15 +2,18 @@
 
 use std::env;
 
-use cudarc::driver::{
-    CudaContext, DriverError, result,
-    sys::{self, CUdevice_attribute::*, CUresult::*},
+use cudarc::{
+    driver::{
+        CudaContext, DriverError, result,
+        sys::{self, CUdevice_attribute::*, CUresult::*},
+    },
+    nvrtc,
 };
 
 use crate::{Error, Target};
 
-/// CUDA 13.0, as the driver writes it. Older drivers cannot load what NVRTC 13 compiles.
-const OLDEST_CUDA: i32 = 13_000;
+/// CUDA 12.2, as driver 535 writes it.
+const OLDEST_CUDA: i32 = 12_020;
 
 /// Whether the machine has a card. An error says why its first card cannot be used.
 pub fn has_card() -> Result<bool, Error> {
@@ -57,18 +60,42 @@ fn architecture(card: usize) -> Result<Target, Error> {
         + read(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?;
     // The card's age is checked first, since no newer driver would help.
     let target = Target::new(arch as u32)?;
-    let mut version = 0;
-    // SAFETY: the driver only writes the number.
-    unsafe { sys::cuDriverGetVersion(&mut version) }.result()?;
+    let version = cuda_version()?;
     if version < OLDEST_CUDA {
         return unavailable(format!(
-            "the NVIDIA driver is for CUDA {}.{}, but 13 is needed; install driver 580 or newer",
+            "the NVIDIA driver is for CUDA {}.{}, but 12.2 is needed; install driver 535 or newer",
             version / 1000,
             version % 1000 / 10
         ));
     }
+    // SAFETY: this only tries to open the library.
+    if version < 13_000 && unsafe { nvrtc::sys::is_culib_present() } {
+        let (mut major, mut minor) = (0, 0);
+        // SAFETY: NVRTC only writes the numbers.
+        unsafe { nvrtc::sys::nvrtcVersion(&mut major, &mut minor) };
+        check_library("NVRTC", major)?;
+    }
     let multiprocessors = read(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)? as usize;
     Ok(Target { multiprocessors, ..target })
+}
+
+fn cuda_version() -> Result<i32, Error> {
+    let mut version = 0;
+    // SAFETY: the driver only writes the number.
+    unsafe { sys::cuDriverGetVersion(&mut version) }.result()?;
+    Ok(version)
+}
+
+/// A driver runs what any library of its own major version of CUDA makes, or of an older one.
+pub(crate) fn check_library(name: &str, major: i32) -> Result<(), Error> {
+    let own = cuda_version()? / 1000;
+    if major <= own {
+        return Ok(());
+    }
+    unavailable(format!(
+        "the NVIDIA driver is for CUDA {own}, but the library path has {name} {major}; install driver \
+         580 or newer, or put CUDA {own}'s libraries in its place"
+    ))
 }
 
 /// Applies `RECOGEM_KERNELS`, which lets one card test the kernels and limits of another.

@@ -15,7 +15,7 @@ use cudarc::{
 use parking_lot::{Mutex, RwLock};
 use rayon::prelude::*;
 
-use crate::{Call, Error, Kernel, KernelCache, Stream, Target, blas::Blas, driver};
+use crate::{Call, Error, Kernel, KernelCache, Stream, Target, blas::Blas, driver, old_calls};
 
 /// Shared by captures. Synchronizing a context fails every capture in it, and [`Gpu`]s may share one.
 pub(crate) static CAPTURES: RwLock<()> = RwLock::new(());
@@ -51,7 +51,7 @@ impl Gpu {
     /// CUDA refuses to synchronize a context while any of its streams is captured, so that
     /// library's synchronizations and our stagings would fail each other.
     pub fn open_as_guest(card: usize) -> Result<Arc<Self>, Error> {
-        Self::open_with(card, |card| CudaContext::new_non_primary(card, 0))
+        Self::open_with(card, old_calls::own_context)
     }
 
     fn open_with(

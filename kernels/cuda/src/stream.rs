@@ -4,7 +4,7 @@ use std::{ffi::c_void, mem, ptr, sync::Arc};
 
 use cudarc::driver::{CudaContext, CudaStream, result, sys};
 
-use crate::{Call, Error, Gpu, Launch, Ptr, call::Arg, gpu::CAPTURES};
+use crate::{Call, Error, Gpu, Launch, Ptr, call::Arg, gpu::CAPTURES, old_calls::elapsed_ms};
 
 pub struct Stream {
     pub(crate) raw: Arc<CudaStream>,
@@ -161,6 +161,6 @@ impl Stream {
             work(i)?;
             mark.record(&self.raw)?;
         }
-        marks.windows(2).map(|pair| Ok(pair[0].elapsed_ms(&pair[1])?)).collect()
+        marks.windows(2).map(|pair| Ok(elapsed_ms(&pair[0], &pair[1])?)).collect()
     }
 }

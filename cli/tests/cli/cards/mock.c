@@ -1,5 +1,5 @@
 // Stands in for libcuda and libnvrtc, to test how recogem meets a driver's failures. It runs no kernel: device memory
-// is only addresses, and every download gives zeros.
+// is only addresses, and every download gives zeros. It has only functions that driver 535 has.
 //
 // A setting is a number in a file of that name, in the working folder, so a test can change it under a running server.
 #include <stdint.h>
@@ -67,7 +67,7 @@ int cuMemPoolGetAttribute(void* pool, int attribute, uint64_t* value) { return *
 int cuMemHostAlloc(void** host, size_t bytes) { return *host = malloc(bytes), OK; }
 int cuMemFreeHost(void* host) { return free(host), OK; }
 int cuMemcpyDtoHAsync_v2(void* host, uint64_t device, size_t bytes) { return memset(host, 0, bytes), OK; }
-int cuEventElapsedTime_v2(float* ms) { return *ms = 0.001f, OK; }
+int cuEventElapsedTime(float* ms) { return *ms = 0.001f, OK; }
 int cuStreamSynchronize() { return fault; }
 int cuCtxSynchronize() { return fault; }
 int cuStreamEndCapture(void* stream, void** graph) { return *graph = &next_address, OK; }
@@ -106,15 +106,24 @@ SUCCEEDS(cuStreamBeginCapture_v2)
 SUCCEEDS(cuStreamDestroy_v2)
 SUCCEEDS(cuTensorMapEncodeTiled)
 
+int nvrtcVersion(int* major, int* minor) { return *major = setting("nvrtc", 13), *minor = 0, OK; }
 int nvrtcGetCUBINSize(void* program, size_t* size) { return *size = 1, OK; }
 int nvrtcGetProgramLogSize(void* program, size_t* size) { return *size = 1, OK; }
 int nvrtcGetProgramLog(void* program, char* log) { return *log = 0, OK; }
 
+static _Atomic int compiling;
+
 // Only so many kernels compile, and the rest wait until the setting is raised.
 int nvrtcCompileProgram() {
   static _Atomic int started;
+  ++compiling;
   for (int nth = ++started; nth > setting("compiles", nth);) usleep(1000);
-  return OK;
+  return --compiling, OK;
+}
+
+// Like NVRTC, this cannot be unloaded while it compiles.
+__attribute__((destructor)) static void unload(void) {
+  if (compiling) abort();
 }
 
 MAKES_HANDLE(nvrtcCreateProgram)

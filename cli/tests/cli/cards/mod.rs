@@ -1,6 +1,6 @@
 //! Drivers and cards that fail, played by `mock.c`. It runs no kernel, so answers here mean nothing.
 
-use std::{fs, os::unix::fs::symlink, process::Command};
+use std::{fs, os::unix::fs::symlink, process::Command, thread, time::Duration};
 
 use crate::{
     common::{Run, number_after},
@@ -52,7 +52,8 @@ fn auto_says_why_a_card_cannot_be_used_and_takes_the_cpu() {
     let items = |answer: &str| answer.parse::<serde_json::Value>().unwrap()["items"].take();
     for (name, value, remedy) in [
         ("arch", 75, "a card of sm_80 or newer"),
-        ("cuda", 12_020, "CUDA 12.2, but 13 is needed; install driver 580"),
+        ("cuda", 12_000, "CUDA 12.0, but 12.2 is needed; install driver 535"),
+        ("cuda", 12_020, "has NVRTC 13; install driver 580 or newer, or put CUDA 12's libraries"),
         ("init", 803, "reboot"),
         ("init", 802, "Fabric Manager"),
         ("init", 999, "nvidia-smi"),
@@ -91,6 +92,12 @@ fn a_card_without_memory_pools_swaps_versions() {
     server.answers_on("other", TENT);
 }
 
+#[test]
+fn driver_535_serves_with_the_libraries_of_cuda_12() {
+    let dir = machine("cuda", &[("cuda", 12_020), ("nvrtc", 12)]);
+    Server::start(&dir, "--channel prod").answers_on("v1", TENT);
+}
+
 /// How many kernels a run compiles.
 fn compiled(dir: &Workdir) -> Option<u64> {
     let output = recommend(dir).args(["--log-format", "json"]).output().unwrap();
@@ -123,6 +130,21 @@ fn a_first_start_serves_while_it_compiles() {
     set(&dir, "compiles", i32::MAX);
     server.logged("all buckets are ready");
     server.answers_on("v2", TENT);
+}
+
+#[test]
+fn a_server_that_is_stopped_while_it_compiles_ends_cleanly() {
+    let all_but_one = compiled(&machine("cuda", &[])).unwrap() as i32 - 1;
+    let dir = machine("cuda", &[("compiles", all_but_one)]);
+    let mut server = Server::start(&dir, "--channel prod");
+    // The compiling thread needs this long to reach the kernel that waits, and the server to exit.
+    let pause = || thread::sleep(Duration::from_millis(500));
+    pause();
+    Command::new("sh").args(["-c", &format!("kill {}", server.process.id())]).succeeds();
+    server.logged("shutting down");
+    pause();
+    set(&dir, "compiles", i32::MAX);
+    assert!(server.process.wait().unwrap().success());
 }
 
 #[test]

@@ -51,5 +51,5 @@ pub use device::Cuda;
 pub use early_start::EarlyStart;
 pub use footprint::{Footprint, footprint};
 use recogem_kernels_cuda as kernels;
-pub use recogem_kernels_cuda::Target;
+pub use recogem_kernels_cuda::{Target, stop_compiling};
 pub use schedule::{kernels, kernels_for};
