@@ -28,12 +28,10 @@ impl TileMap {
     };
 
     pub fn new(matrix: Operand, tile_rows: usize) -> Self {
-        let (ptr, element, stride) = match matrix {
-            Operand::Bf16(m) => (m.ptr, 2, m.stride),
-            Operand::Fp8(q) => (q.ptr, 1, q.stride()),
-        };
+        let element = if matrix.bf16().is_some() { 2 } else { 1 };
         let sizes = vec![matrix.width() as u64, matrix.rows() as u64];
-        Self { address: ptr.0, element, sizes, row_bytes: (element * stride) as u64, tile_rows }
+        let row_bytes = (element * matrix.stride()) as u64;
+        Self { address: matrix.ptr().0, element, sizes, row_bytes, tile_rows }
     }
 
     /// For runs of up to `max_len` rows that lie back to back. Row r of the run of `len` rows that

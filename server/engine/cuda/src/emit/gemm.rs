@@ -69,28 +69,30 @@ impl Gemm<'_> {
         self.weight.permuted = wgmma;
         let (w, bias) = constants(e, input, self.weight.clone(), self.bias.clone());
         let a = input.operand(self.weight.fp8);
-        let format = match self.output {
+        match self.grouping.groups() {
+            _ if wgmma => self.wgmma(e, input, [a, w], bias),
+            Some(groups) => self.grouped(e, groups, [a, w]),
+            None => self.cublaslt(e, input, [a, w], bias),
+        }
+    }
+
+    fn format(&self, e: &Emitter) -> Format {
+        match self.output {
             Output::Value { id, .. } => e.formats.of(id),
             Output::Scratch(format) => format,
-        };
-        // Only `finish` can do without a result in bf16.
-        let finishes = self.grouping.groups().is_none() && self.needs_finish(input);
-        let out =
-            (format.bf16 || !(wgmma || finishes)).then(|| match (&self.output, self.grouping) {
-                (Output::Value { id, residual }, _) => {
-                    e.result(*id, residual.as_ref().and_then(|value| value.bf16.as_ref()))
-                }
-                (Output::Scratch(_), Grouping::ExpertsDown(groups)) => {
-                    e.matrix(groups.choices(), self.weight.outputs(e.contract()))
-                }
-                (Output::Scratch(_), _) => {
-                    e.matrix(self.rows(a), self.weight.outputs(e.contract()))
-                }
-            });
-        match (wgmma, self.grouping.groups(), out) {
-            (true, _, out) => self.wgmma(e, input, [a, w], bias, format, out),
-            (false, Some(groups), Some(out)) => self.grouped(e, groups, [a, w], format, out),
-            (false, _, out) => self.cublaslt(e, input, [a, w], bias, format, out),
+        }
+    }
+
+    /// Memory for the result in bf16.
+    fn result(&self, e: &Emitter, a: Operand) -> Held<Matrix> {
+        match (&self.output, self.grouping) {
+            (Output::Value { id, residual }, _) => {
+                e.result(*id, residual.as_ref().and_then(|value| value.bf16.as_ref()))
+            }
+            (Output::Scratch(_), Grouping::ExpertsDown(groups)) => {
+                e.matrix(groups.choices(), self.weight.outputs(e.contract()))
+            }
+            (Output::Scratch(_), _) => e.matrix(self.rows(a), self.weight.outputs(e.contract())),
         }
     }
 
@@ -105,9 +107,9 @@ impl Gemm<'_> {
         input: &Value,
         [a, w]: [Operand; 2],
         bias: Option<Ptr>,
-        format: Format,
-        out: Option<Held<Matrix>>,
     ) -> Value {
+        let format = self.format(e);
+        let out = format.bf16.then(|| self.result(e, a));
         let &Self { ref weight, grouping, epilogue, bias: _, output: _ } = self;
         // The rows of the weight that are multiplied for one column of the result.
         let per_column = match epilogue {
@@ -163,14 +165,8 @@ impl Gemm<'_> {
         Value { bf16: out, fp8, squares, ..Value::default() }
     }
 
-    fn grouped(
-        &self,
-        e: &mut Emitter,
-        groups: Groups,
-        [a, w]: [Operand; 2],
-        format: Format,
-        out: Held<Matrix>,
-    ) -> Value {
+    fn grouped(&self, e: &mut Emitter, groups: Groups, [a, w]: [Operand; 2]) -> Value {
+        let (format, out) = (self.format(e), self.result(e, a));
         let gated = matches!(self.epilogue, Epilogue::Gated(_));
         e.push(Class::Gemm, groups.gemm(gated, [a, w], *out, e.bucket.target));
         let (_, Some(fp8)) = e.prepared(*out, format) else { return out.into() };
@@ -179,20 +175,12 @@ impl Gemm<'_> {
         Value { fp8: Some(fp8), ..Value::default() }
     }
 
-    /// Whether cuBLASLt would leave an activation or the rows' scales unapplied.
-    fn needs_finish(&self, input: &Value) -> bool {
-        let is_linear = matches!(self.epilogue, Epilogue::Linear { activation: None, .. });
-        !is_linear || self.weight.fp8 && !input.unscaled
-    }
-
     fn cublaslt(
         &self,
         e: &mut Emitter,
         input: &Value,
         [a, w]: [Operand; 2],
         bias: Option<Ptr>,
-        format: Format,
-        result: Option<Held<Matrix>>,
     ) -> Value {
         let (activation, residual, gated) = match self.epilogue {
             Epilogue::Linear { activation, residual, residual_norm: None, expert_rows: None } => {
@@ -206,15 +194,18 @@ impl Gemm<'_> {
         let gemm = |bias, residual, out| {
             Call::Blas(BlasGemm { a, w, factor, bias, residual, out, workspace, invariant })
         };
-        let out = result.as_deref().copied();
-        if let Some(out) = out.filter(|_| !self.needs_finish(input)) {
-            e.push(Class::Gemm, gemm(bias, residual, out));
-            return Value { bf16: result, ..Value::default() };
+        let scales = a.fp8().filter(|_| !input.unscaled).map(|a| a.scales());
+        if activation.is_none() && scales.is_none() {
+            let out = self.result(e, a);
+            e.push(Class::Gemm, gemm(bias, residual, *out));
+            return out.into();
         }
+        let format = self.format(e);
+        let result = format.bf16.then(|| self.result(e, a));
+        let out = result.as_deref().copied();
         let in_place = result.clone().filter(|_| !gated && residual.is_none());
         let sums = in_place.unwrap_or_else(|| e.matrix(a.rows(), w.rows()));
         e.push(Class::Gemm, gemm(None, None, *sums));
-        let scales = a.fp8().filter(|_| !input.unscaled).map(|a| a.scales());
         let finish = Finish {
             sums: *sums,
             scales,
