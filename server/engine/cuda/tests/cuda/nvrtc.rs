@@ -71,9 +71,14 @@ fn sources(folder: &Path) -> Vec<String> {
 #[ignore = "needs NVRTC"]
 fn every_kernel_compiles_for_every_architecture() {
     let mut compiled = BTreeSet::new();
-    for (arch, precision) in
-        [("sm_80", Bf16), ("sm_89", Fp8), ("sm_90", Bf16), ("sm_90", Fp8), ("sm_120", Fp8)]
-    {
+    for (arch, precision) in [
+        ("sm_80", Bf16),
+        ("sm_89", Bf16),
+        ("sm_89", Fp8),
+        ("sm_90", Bf16),
+        ("sm_90", Fp8),
+        ("sm_120", Fp8),
+    ] {
         let target: Target = arch.parse().unwrap();
         let imported = SMALL.into_iter().map(|name| plan(name, 1, precision));
         let policy = format!("{{beam: 20, max_batch: 1, precision: {}}}", json!(precision));
@@ -122,7 +127,7 @@ fn switch_pairs(kernel: &Kernel) -> Vec<String> {
 #[ignore = "needs NVRTC"]
 fn every_pair_of_switches_in_large_batches_and_under_every_part_compiles() {
     const MAX_COMPILED: usize = 80;
-    for (arch, precisions) in [("sm_89", &[Bf16, Fp8]), ("sm_90", &[Bf16, Fp8])] {
+    for (arch, precisions) in [("sm_80", &[Bf16][..]), ("sm_89", &[Fp8]), ("sm_90", &[Bf16, Fp8])] {
         let (target, sizes) = (
             arch.parse().unwrap(),
             [1, 8].map(|n| BatchSize { queries: n, tokens: 500 * n, narrow: false }),
