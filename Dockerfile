@@ -1,7 +1,7 @@
 # One image for the operator, the sidecar and the server, on CPUs and GPUs.
 #
-#   docker build -t recogem:0.1.0 .
-#   docker build -t recogem:0.1.0 --target prebuilt .    # takes dist/recogem
+#   docker build -t recogem:0.2.0 .
+#   docker build -t recogem:0.2.0 --target prebuilt .    # takes dist/recogem
 ARG RUST_IMAGE=docker.io/library/rust:1.95-bookworm
 ARG PYTHON_IMAGE=docker.io/library/python:3.13-slim-bookworm
 ARG BASE_IMAGE=docker.io/library/debian:bookworm-slim

@@ -29,7 +29,7 @@ spec:
         - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
       containers:
         - name: recommend
-          image: recogem:0.1.0
+          image: recogem:0.2.0
           args:
             - recommend
             - --store=s3://models/feed

@@ -1,6 +1,6 @@
 # This workflow has been linted with actionlint, but has never run.
 #
-# A tag such as v0.1.0 makes a draft release of all that scripts/release builds. One attestation,
+# A tag such as v0.2.0 makes a draft release of all that scripts/release builds. One attestation,
 # signed through Sigstore with this workflow's identity and no stored key, covers every file,
 # including SHA256SUMS and the image's archive. Nothing is pushed to a registry.
 #
