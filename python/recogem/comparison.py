@@ -21,7 +21,8 @@ from .exporter.scores import score
 from .exporter.trace import for_inference, in_f32
 
 # The policy's keys that say what the model reads. The others only change the search.
-_PROMPT_KEYS = ("max_history", "max_context", "tokens", "prompt", "item", "separator")
+_PROMPT_KEYS = {"prompt", "messages", "chat_template_kwargs", "slots", "item", "separator"}
+_PROMPT_KEYS |= {"tokens", "special_tokens", "max_history", "max_context"}
 _REQUESTS, _BEAM, _ITEMS, _MAX_TOKENS = 6, 4, 64, 128
 
 # Gives the model's scores of some SIDs, for the request of that number.
@@ -42,19 +43,15 @@ def compare(
     stored = json.loads(_run("inspect", "--json", *source))
     contract, random = stored["contract"], torch.Generator().manual_seed(0)
     with tempfile.TemporaryDirectory() as scratch, for_inference(model):
-        # A copy of the version gets a plain search, whose scores are the model's log-probabilities.
-        policy = {key: stored["policy"].get(key) for key in _PROMPT_KEYS} | {
-            "beam": _BEAM,
-            "top_k": 100,
-        }
-        build = ["--from", version, "--policy", _write(scratch, "policy.yaml", policy), "--force"]
+        policy = _write(scratch, "policy.yaml", _plain_policy(stored["policy"]))
+        build = ["--from", version, "--policy", policy, "--force"]
         if contract["reads_tokens"]:
             requests, scorer = _token_requests(model, contract, random)
         else:
-            catalog, requests, scorer = _event_requests(model, contract, random)
+            catalog, requests, scorer = _event_requests(model, contract, stored["graph"], random)
             build += ["--catalog", _write(scratch, "catalog.json", catalog), "--columns", ""]
             build += ["--private-columns", "", "--rename", ""]
-        plain = ["--store", f"{scratch}/store", "--version", f"{version[:100]}.plain"]
+        plain = ["--store", f"{scratch}/store", "--version", f"plain-{stored['digest'][-12:]}"]
         _run("copy", *source, "--to", f"{scratch}/store")
         _run("build", *build, *plain)
         lines = "".join(json.dumps(request) + "\n" for request in requests)
@@ -72,6 +69,17 @@ def compare(
             f"model gives {expected:.4f}"
         )
     return float(errors.max())
+
+
+def _plain_policy(policy: dict[str, Any]) -> dict[str, Any]:
+    """The same prompts with a plain search, whose scores are the model's log-probabilities."""
+
+    def prompt(keys: dict[str, Any]) -> dict[str, Any]:
+        return {key: value for key, value in keys.items() if key in _PROMPT_KEYS}
+
+    # The profiles stay, since a slot may be used only in one of their prompts.
+    profiles = {name: prompt(keys) for name, keys in policy["profiles"].items()}
+    return prompt(policy) | {"profiles": profiles, "beam": _BEAM, "top_k": 100}
 
 
 def _run(*args: str, stdin: str = "") -> str:
@@ -123,7 +131,7 @@ def _token_requests(
 
 
 def _event_requests(
-    model: nn.Module, contract: dict[str, Any], random: torch.Generator
+    model: nn.Module, contract: dict[str, Any], graph: dict[str, Any], random: torch.Generator
 ) -> tuple[dict[str, list[int]], list[Any], Scorer]:
     """Also returns a catalog, which has every SID that the requests name."""
     codes = tuple(level["codes"] for level in contract["levels"])
@@ -132,6 +140,8 @@ def _event_requests(
     batch = signature.draw(lengths, random)
     drawn = torch.stack([torch.randint(n, [_ITEMS], generator=random) for n in codes], 1)
     catalog = {f"drawn-{i}": sid for i, sid in enumerate(drawn.tolist())}
+    # A head with more rows than codes is a softmax over a shared vocabulary, which the model takes.
+    normalized = [_head_rows(graph, level) > count for level, count in enumerate(codes)]
 
     def column(pathway: Pathway, field: Field, number: int) -> list[Any]:
         length = batch[pathway.name, "length"][number]
@@ -145,7 +155,7 @@ def _event_requests(
     def scorer(number: int, sids: list[list[int]]) -> list[float]:
         rows: Tensor = torch.full([len(sids)], number)
         own = {name: tensor[rows] for name, tensor in batch.items()}
-        return score(model, own, torch.tensor(sids), [False] * len(codes)).tolist()
+        return score(model, own, torch.tensor(sids), normalized).tolist()
 
     requests = [
         {
@@ -156,3 +166,8 @@ def _event_requests(
         for i in range(_REQUESTS)
     ]
     return catalog, requests, scorer
+
+
+def _head_rows(graph: dict[str, Any], level: int) -> int:
+    head = (graph["steps"][level] if "steps" in graph else graph["step"])[-1]
+    return int(graph["weights"][head["weight"].replace("{step}", str(level))][0])

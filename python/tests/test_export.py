@@ -194,6 +194,7 @@ def test_the_softmax_may_span_a_shared_vocabulary(tmp_path, report):
     model = Shared(batch_first=True)
     model.head = nn.Linear(WIDTH, 29)
     assert_serves(randomized(model), CODES, PATHWAYS, tmp_path, report, normalized=True)
+    assert recogem.compare(model, tmp_path / "store", "test") < 1e-4
 
 
 def build(folder, *args):
@@ -245,6 +246,8 @@ def test_a_version_that_reads_tokens_is_compared_with_transformers(tmp_path):
     files = ["--catalog", catalog, "--policy", write_json(tmp_path / "policy.yaml", policy)]
     run("build", tmp_path / "model", *files, "--store", tmp_path / "store", "--version", "v1")
     assert recogem.compare(model, tmp_path / "store", "v1") < 1e-4
+    stored = json.loads(run("inspect", "--json", "--store", tmp_path / "store", "--version", "v1"))
+    assert recogem.compare(model, tmp_path / "store", stored["digest"]) < 1e-4
     model.decoder.register_forward_hook(lambda _, __, out: type(out)(2 * out.last_hidden_state))
     with pytest.raises(ValueError, match="v1 is not this model"):
         recogem.compare(model, tmp_path / "store", "v1")

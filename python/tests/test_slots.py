@@ -17,6 +17,8 @@ from prompted import BEAM, CATALOG, SIDS, TOKENIZERS, Checkpoint, chat_template,
 from token_models import prompted
 from tokenizers import Tokenizer
 
+import recogem
+
 ACTIONS = {"click": "<click>", "buy": "<buy>", "save": " saved ", "none": ""}
 SLOTS = {
     "query": {"kind": "text", "max": 60},
@@ -185,4 +187,5 @@ def test_the_manuals_policies_build_and_its_request_is_answered(tmp_path):
     for written, request in zip([slots, *others], requests, strict=True):
         [answer] = answers(checkpoint.build(yaml.safe_load(written)), [request])
         assert len(answer) >= BEAM - 1
+        assert recogem.compare(checkpoint.model, tmp_path / "store", "test") < 1e-4
         shutil.rmtree(tmp_path / "store")
