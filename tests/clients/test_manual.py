@@ -1,13 +1,21 @@
-"""The manual's links lead somewhere, and its commands run."""
+"""The manual's links lead somewhere, its commands run, and its examples are valid."""
 
+import json
 import re
 from pathlib import Path
 
 import pytest
+import yaml
 from conftest import BINARY, ROOT, run
 from test_compatibility import flags
 
 PAGES = [*ROOT.glob("*.md"), *ROOT.glob("d*/*.md")]
+CHART = ROOT / "charts/recogem"
+
+
+def blocks(page, language):
+    text = (ROOT / f"docs/{page}.md").read_text().replace("\\\n", "")
+    return re.findall(rf"^```{language}\n(.*?)^```", text, re.M | re.S)
 
 
 def anchors(page):
@@ -38,6 +46,21 @@ def test_commands_have_their_flags():
     assert len(used) > 30 and used - known == set()
 
 
+@pytest.mark.parametrize("page", ["architecture", "contributing"])
+def test_a_contributor_is_sent_to_files_that_exist(page):
+    def expanded(path):
+        """As a shell expands `prefix.{rs,cu}`."""
+        start, choices, end = re.fullmatch(r"([^{]*)(?:\{(.*)\})?(.*)", path).groups("")
+        return [start + choice + end for choice in choices.split(",")]
+
+    quoted = re.findall(r"`([\w./{},-]+)`", (ROOT / f"docs/{page}.md").read_text())
+    paths = [path.rstrip("/") for text in quoted for path in expanded(text)]
+    paths = [path for path in paths if re.search(r"/|\w\.(rs|cuh?|py|proto)$", path)]
+    # A page may leave out a path's first folders.
+    files = "".join(f"/{file}/\n" for file in run("git", "-C", ROOT, "ls-files").splitlines())
+    assert len(paths) > 30 and [path for path in paths if f"/{path}/" not in files] == []
+
+
 # What the README leaves behind, which later pages build on.
 BUILT = (
     "recogem build demo/v1 --catalog demo/catalog.json --policy demo/policy.yaml"
@@ -46,31 +69,127 @@ BUILT = (
 SERVED = f"""{BUILT}
 recogem serve --store ./store --version v1 &
 curl -sS --retry 5 --retry-connrefused localhost:8080/readyz"""
-# A command with one of these needs files or a bucket of the reader's.
-OF_THE_READER = re.compile(r"…|s3://|\.ckpt|--version v7")
+# The reader's own files, for the pages that name some.
+CHANGES = f"""{BUILT} --channel prod
+printf 'item_id,sid\\nnew,<a_0><b_0><c_0>\\n' > changed.csv"""
+TEST_SET = f"""echo '{{beam: 64, profiles: {{lite: {{beam: 16}}}}}}' > wide.yaml
+{BUILT.replace("demo/policy.yaml", "wide.yaml")}
+recogem build demo/v2 --from v1 --store ./store --version v2
+echo '{{"u1": ["camping/pro-tent", "camping/pro-stove"]}}' > interactions.json"""
+# What is typed in place of some of a page's words.
+TYPED = {
+    "evaluation": {"…": "--store ./store --version v1 --sequences interactions.json"},
+    "kubernetes": {
+        "CHECKPOINT": "demo/v1",
+        "NEXT": "demo/v2",
+        "CATALOG": "demo/catalog.json",
+        "POLICY": "demo/policy.yaml",
+        "s3://models/feed": "./store",
+    },
+    "operations": {"recogem bench": "recogem bench --ramp 100ms --duration 300ms"},
+    "publishing": {"recogem build …": BUILT},
+}
+# What follows a page's commands, to show their effect.
+AFTER = {
+    "first-model": "timeout 60 sh -c 'until curl -s localhost:8080/v1/version | grep winter;"
+    " do sleep 0.1; done'"
+}
+# A command with one of these needs a bucket, a GPU or other files of the reader's.
+OF_THE_READER = re.compile(r"…|s3://|\.ckpt|--device cuda|repair .*--version")
+ON_A_CLUSTER = re.compile(r"^(docker|helm|kubectl|recogem rollout) ")
+MANIFEST = re.compile(r"<<END\n(.*?)^END\n", re.M | re.S)
 
 
-@pytest.mark.parametrize(
-    ("page", "before", "shows"),
-    [
-        ("first-model", "", '"version":"shop"'),
-        ("building", "", "max batch"),
-        ("publishing", "", "v4"),
-        ("batches", BUILT, "answers.parquet"),
-        ("api", SERVED, '"sids":[['),
-        ("clients", SERVED, '"items"'),
-    ],
-)
-def test_a_pages_commands_run_as_they_stand(page, before, shows, tmp_path, monkeypatch):
-    text = (ROOT / f"docs/{page}.md").read_text().replace("\\\n", "")
-    lines = "".join(re.findall(r"^```sh\n(.*?)^```", text, re.M | re.S)).splitlines()
-    commands = "\n".join(line for line in lines if not OF_THE_READER.search(line))
+@pytest.fixture
+def shell(tmp_path, monkeypatch):
+    """Runs a script in a folder that has the demo's files, and returns all that it printed."""
     (tmp_path / "demo").symlink_to(ROOT / "demo")
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("PATH", str(Path(BINARY).parent), prepend=":")
     monkeypatch.setenv("no_proxy", "localhost")
     stop_servers = "trap 'jobs -p | xargs -r kill; wait' EXIT"
-    printed = run("bash", "-ec", f"exec 2>&1; {stop_servers}\n{before}\n{commands}\nls")
+    return lambda script: run("bash", "-ec", f"exec 2>&1; {stop_servers}\n{script}")
+
+
+# For each page, what runs before its commands, and something that they must print.
+FOLLOWED = {
+    "first-model": ("", '"version":"shop"'),
+    "kubernetes": ("", "v42"),
+    "building": ("", "max batch"),
+    "catalogs": (CHANGES, "193 items, 191 available"),
+    "evaluation": (TEST_SET, "lite"),
+    "publishing": ("", "v4"),
+    "batches": (BUILT, "answers.parquet"),
+    "api": (SERVED, '"sids":[['),
+    "clients": (SERVED, '"items"'),
+    "operations": (SERVED, '"first_failure": null'),
+}
+
+
+@pytest.mark.parametrize("page", FOLLOWED)
+def test_a_pages_commands_run(page, shell):
+    before, shows = FOLLOWED[page]
+    text = MANIFEST.sub("\n", "".join(blocks(page, "sh")))
+    for shown, typed in TYPED.get(page, {}).items():
+        text = text.replace(shown, typed)
+    lines = [line for line in text.splitlines() if not ON_A_CLUSTER.search(line)]
+    commands = [line for line in lines if not OF_THE_READER.search(line)]
+    printed = shell("\n".join([before, *commands, AFTER.get(page, "ls")]))
     # curl retries while a server starts, and prints each refusal.
     refusals = set(re.findall(r'"code":"(\w+)"', printed)) - {"UNAVAILABLE"}
     assert shows in printed and not refusals, printed
+
+
+def test_the_policies_build_and_the_requests_are_answered(shell, serve, tmp_path):
+    files = "demo/v1 --catalog demo/catalog.csv --columns all --policy policy.yaml"
+    for number, policy in enumerate(blocks("policies", "yaml")):
+        Path("policy.yaml").write_text(policy)
+        shell(f"recogem build {files} --store ./store --version p{number}")
+    server = serve(store=tmp_path / "store", version="p0")
+    examples = map(json.loads, blocks("api", "json"))
+    # The others are a response, and a request to a model with more fields than the demo's.
+    requests = [request for request in examples if {"history", "filter"} & set(request)]
+    assert len(requests) >= 4
+    for request in requests:
+        response = server.recommend(**request)
+        assert response["items"] and not response["unknown_items"], request
+
+
+def test_the_triton_example_runs(serve):
+    [code] = [code for code in blocks("clients", "python") if "tritonclient" in code]
+    names = {}
+    exec(code.replace("localhost:50051", serve().grpc), names)
+    assert names["result"].as_numpy("id")[1, 0].startswith(b"fishing/")
+
+
+def unknown_fields(value, schema, path):
+    """The fields that the API server would refuse. The rest is checked on the cluster."""
+    if isinstance(value, list):
+        for item in value:
+            yield from unknown_fields(item, schema["items"], path)
+    elif isinstance(value, dict) and not schema.get("x-kubernetes-preserve-unknown-fields"):
+        for key, inner in value.items():
+            if known := schema.get("properties", {}).get(key, schema.get("additionalProperties")):
+                yield from unknown_fields(inner, known, f"{path}.{key}")
+            else:
+                yield f"{path}.{key}"
+
+
+@pytest.mark.parametrize("page", ["kubernetes", "rollouts", "monitoring"])
+def test_specs_have_only_the_resources_fields(page):
+    [version] = yaml.safe_load((CHART / "files/grdeployment.yaml").read_text())["spec"]["versions"]
+    schema = version["schema"]["openAPIV3Schema"]["properties"]["spec"]
+    specs = [yaml.safe_load(text) for text in blocks(page, "yaml")]
+    for manifest in map(yaml.safe_load, MANIFEST.findall("".join(blocks(page, "sh")))):
+        assert manifest["apiVersion"].endswith(f"/{version['name']}")
+        specs.append(manifest["spec"])
+    assert specs and list(unknown_fields(specs, {"items": schema}, "spec")) == []
+
+
+def test_helm_sets_the_charts_values_and_gets_the_image_that_was_pushed():
+    commands = "".join(blocks("kubernetes", "sh") + blocks("monitoring", "sh"))
+    values = yaml.safe_load((CHART / "values.yaml").read_text())
+    settings = re.findall(r"(\w+)\.(\w+)=", " ".join(re.findall(r"--set (\S+)", commands)))
+    assert settings and [(group, key) for group, key in settings if key not in values[group]] == []
+    tag = yaml.safe_load((CHART / "Chart.yaml").read_text())["appVersion"]
+    assert re.findall(r"REGISTRY/recogem:(\S+)", commands) == [tag, tag]

@@ -4,13 +4,11 @@ import json
 import re
 import socket
 import subprocess
-from concurrent.futures import ThreadPoolExecutor
 
-import grpc
 import httpx
 import yaml
 from conftest import ROOT, TENT, run, until
-from opentelemetry.proto.collector.trace.v1 import trace_service_pb2, trace_service_pb2_grpc
+from spans import Receiver
 
 FILES = ROOT / "charts/recogem/files"
 
@@ -66,26 +64,9 @@ def test_every_query_of_the_chart_finds_its_series(serve, tmp_path):
         prometheus.wait()
 
 
-class Receiver(trace_service_pb2_grpc.TraceServiceServicer):
-    def __init__(self):
-        self.spans = []
-
-    def Export(self, request, context):
-        for resource in request.resource_spans:
-            self.spans += [span for scope in resource.scope_spans for span in scope.spans]
-        return trace_service_pb2.ExportTraceServiceResponse()
-
-
 def test_spans_continue_the_callers_trace_and_hold_no_request(serve):
-    receiver, collector = Receiver(), grpc.server(ThreadPoolExecutor(1))
-    trace_service_pb2_grpc.add_TraceServiceServicer_to_server(receiver, collector)
-    port = collector.add_insecure_port("127.0.0.1:0")
-    collector.start()
-    env = {
-        "OTEL_EXPORTER_OTLP_ENDPOINT": f"http://127.0.0.1:{port}",
-        "OTEL_EXPORTER_OTLP_PROTOCOL": "grpc",
-        "RUST_LOG": "debug",
-    }
+    receiver = Receiver()
+    env = receiver.env | {"RUST_LOG": "debug"}
     server, parent = serve(env=env), "cd" * 8
     request = {"history": ["secret"], "user": "secret"}
 
@@ -111,7 +92,7 @@ def test_spans_continue_the_callers_trace_and_hold_no_request(serve):
     post("03", {"history": "secret"})
     post("04", request, flags="00")
     server.stop()
-    collector.stop(0)
+    receiver.stop()
 
     def trace(byte):
         return {span.name: span for span in receiver.spans if span.trace_id.hex() == byte * 16}

@@ -3,26 +3,16 @@
 import os
 import subprocess
 from collections import Counter
-from concurrent.futures import ThreadPoolExecutor
 
-import grpc
 from conftest import BINARY
-from opentelemetry.proto.collector.trace.v1 import trace_service_pb2_grpc
-from test_monitoring import Receiver
+from spans import Receiver
 
 
 def test_a_rollout_is_one_trace_across_operator_sidecars_and_servers():
-    receiver, collector = Receiver(), grpc.server(ThreadPoolExecutor(1))
-    trace_service_pb2_grpc.add_TraceServiceServicer_to_server(receiver, collector)
-    port = collector.add_insecure_port("127.0.0.1:0")
-    collector.start()
-    env = {
-        "OTEL_EXPORTER_OTLP_ENDPOINT": f"http://127.0.0.1:{port}",
-        "OTEL_EXPORTER_OTLP_PROTOCOL": "grpc",
-        "OTEL_BSP_MAX_QUEUE_SIZE": "1000000",
-    }
+    receiver = Receiver()
+    env = receiver.env | {"OTEL_BSP_MAX_QUEUE_SIZE": "1000000"}
     subprocess.run([BINARY, "demo"], env=os.environ | env, check=True)
-    collector.stop(0)
+    receiver.stop()
 
     rollouts = [span for span in receiver.spans if span.name == "rollout"]
     assert len(rollouts) == 2
