@@ -20,7 +20,7 @@ import numpy as np
 import torch
 
 from benchmarks import WORKLOADS
-from benchmarks.live_updates import write_catalog
+from benchmarks.catalogs import item_id, write_catalog
 from benchmarks.served import Testbed, add_flags, report
 from benchmarks.torch_baseline import random_model
 from recogem.lazy_decoder import Config
@@ -37,18 +37,14 @@ def context(config: Config, items: int, rng: random.Random) -> dict[str, Any]:
     def value(field: Any) -> object:
         if field.kind == "dense":
             return [rng.random() for _ in range(field.dim)]
-        return (
-            rng.randrange(field.vocab) if field.kind == "ids" else item(rng.randrange(items), items)
-        )
+        if field.kind == "ids":
+            return rng.randrange(field.vocab)
+        return item_id(rng.randrange(items), items)
 
     return {
         pathway.name: {f.name: [value(f) for _ in range(pathway.max_len)] for f in pathway.fields}
         for pathway in config.pathways
     }
-
-
-def item(number: int, items: int) -> str:
-    return str(number).zfill(len(str(items)))
 
 
 def main() -> None:
@@ -81,7 +77,7 @@ def main() -> None:
         }
         for count in (beam, 4 * beam, 10_000):
             chosen = rng.sample(range(args.items), count)
-            ids = [item(number, args.items) for number in chosen]
+            ids = [item_id(number, args.items) for number in chosen]
             cases[f"{count} candidates"] = rows(sids[chosen]), {"candidates": ids}
         for case, (_, fields) in cases.items():
             requests = ({"features": context(config, args.items, rng)} | fields for _ in range(4))

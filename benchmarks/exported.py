@@ -25,7 +25,7 @@ from torch import nn
 
 import recogem
 from benchmarks import WORKLOADS, torch_baseline, transformer
-from benchmarks.live_updates import write_catalog
+from benchmarks.catalogs import write_catalog
 from benchmarks.served import report
 from recogem.lazy_decoder import Config, LazyDecoder
 

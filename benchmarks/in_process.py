@@ -25,7 +25,7 @@ import pyarrow
 import torch
 
 import recogem
-from benchmarks.live_updates import write_catalog
+from benchmarks.catalogs import item_id, write_catalog
 from benchmarks.served import report
 from benchmarks.torch_baseline import seeded_model
 from recogem.lazy_decoder import Config, Field, LazyDecoder, Pathway
@@ -73,7 +73,7 @@ def measure(engine: recogem.Engine, call: Callable[[], object], count: int) -> d
 def time_requests(engine: recogem.Engine, top_k: int, seconds: float) -> None:
     def draw(count: float) -> list[list[str]]:
         items = np.random.default_rng(0).integers(ITEMS, size=(max(int(count), 8), HISTORY))
-        return [[f"{item:06}" for item in row] for row in items.tolist()]
+        return [[item_id(item, ITEMS) for item in row] for row in items.tolist()]
 
     def one_by_one() -> None:
         for history in histories:

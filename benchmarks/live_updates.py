@@ -21,10 +21,10 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-import numpy as np
 import torch
 
 from benchmarks import WORKLOADS
+from benchmarks.catalogs import write_catalog
 from benchmarks.served import Testbed, add_flags, report
 from benchmarks.torch_baseline import random_model
 from recogem.lazy_decoder import Config
@@ -32,28 +32,6 @@ from recogem.lazy_decoder import Config
 # A server keeps the previous version staged, so updates cycle through three to force staging.
 VARIANTS = 3
 PARTS = ["poisson", "overload", "exclude", "filter", "weights", "catalog", "schedule"]
-
-
-def write_catalog(path: Path, items: int, vocab: list[int], variant: int, shelves: int = 0) -> None:
-    """Each variant gives another hundredth of the items new SIDs. With `shelves`, from 1 to 10, the
-    column `shelf` deals the items out among so many."""
-    codes = np.random.default_rng(0).integers(vocab, size=(items, len(vocab)))
-    codes[variant::100] = np.random.default_rng(1).integers(vocab, size=codes[variant::100].shape)
-    # Text of a fixed width is written a digit at a time, for all rows at once.
-    columns = [(np.arange(items), len(str(items))), *((level, 6) for level in codes.T)]
-    names = ["item_id", *(f"sid_{level}" for level in range(len(vocab)))]
-    if shelves:
-        columns.append((np.arange(items) % shelves, 1))
-        names.append("shelf")
-    text = np.full((sum(width + 1 for _, width in columns), items), ord(","), np.uint8)
-    at = 0
-    for values, width in columns:
-        for place in range(width):
-            text[at + place] = values.astype(np.uint32) // 10 ** (width - 1 - place) % 10 + ord("0")
-        at += width + 1
-    text[-1] = ord("\n")
-    header = ",".join(names)
-    path.write_bytes(f"{header}\n".encode() + text.T.tobytes())
 
 
 def build_versions(testbed: Testbed, config: Config, beam: int) -> dict[str, Callable[[int], str]]:

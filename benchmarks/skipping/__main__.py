@@ -30,7 +30,7 @@ from pathlib import Path
 import torch
 
 from benchmarks import WORKLOADS
-from benchmarks.live_updates import write_catalog
+from benchmarks.catalogs import item_id, write_catalog
 from benchmarks.served import Figures, keep_going, report
 from benchmarks.skipping.training import MAX_HISTORY, QWEN3, Data, Lazy, Learner, Qwen3
 from benchmarks.torch_baseline import random_model
@@ -108,12 +108,12 @@ class Binary:
 
 
 def random_events(pathway: Pathway, items: int, rng: random.Random) -> Figures:
-    """A pathway at its full length. `write_catalog` pads item IDs with zeros."""
+    """A pathway at its full length."""
     events: Figures = {}
     for one in pathway.fields:
         if one.kind == "sid":
             drawn = rng.choices(range(items), k=pathway.max_len)
-            events[one.name] = [str(item).zfill(len(str(items))) for item in drawn]
+            events[one.name] = [item_id(item, items) for item in drawn]
         else:
             events[one.name] = rng.choices(range(one.vocab), k=pathway.max_len)
     return events

@@ -10,6 +10,7 @@ from benchmarks import ROOT, WORKLOADS
 
 SCRIPTS = [
     "batches",
+    "candidates",
     "compare_policies",
     "contexts",
     "cpu_load",

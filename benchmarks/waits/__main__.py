@@ -25,7 +25,7 @@ import pyarrow.parquet
 
 import recogem
 from benchmarks import prompts, transformer
-from benchmarks.live_updates import write_catalog
+from benchmarks.catalogs import item_id, write_catalog
 from benchmarks.served import metrics
 from benchmarks.waits import inputs
 from benchmarks.waits.rig import Cost, curl, free_address, minio, run, running
@@ -211,7 +211,7 @@ class Waits:
         for name in ("HTTP", "gRPC"):
             seconds, engine = self._saturate(name.lower(), requests)
             yield f"An answer over {name}", f"`top_k` {top_k:,}", Cost(seconds), engine
-        candidates = [str(item).zfill(7) for item in range(0, items, items // top_k)]
+        candidates = [item_id(item, items) for item in range(0, items, items // top_k)]
         inputs.write_requests(requests, 100, items, candidates=candidates, top_k=10)
         seconds, engine = self._saturate("grpc", requests)
         yield "Scoring over gRPC", f"{top_k:,} candidates", Cost(seconds), engine

@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from benchmarks.catalogs import item_id
 from benchmarks.torch_baseline import random_model
 from recogem.lazy_decoder import Config, Field, Pathway
 
@@ -29,7 +30,7 @@ def write_model(folder: Path, width: int, layers: int, codes: list[int], beam: i
 def write_requests(path: Path, lines: int, items: int, **fields: object) -> Path:
     """Up to 10,000 different histories of `write_catalog`'s items, repeated to fill `lines`."""
     histories = np.random.default_rng(0).integers(items, size=(min(lines, 10_000), HISTORY))
-    ids = ([str(item).zfill(len(str(items))) for item in history] for history in histories)
+    ids = ([item_id(item, items) for item in history] for history in histories)
     block = "".join(json.dumps({"history": history, **fields}) + "\n" for history in ids)
     with path.open("w") as file:
         file.writelines([block] * (lines // len(histories)))
