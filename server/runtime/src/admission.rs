@@ -12,7 +12,7 @@ use std::time::Duration;
 const MAX_WAITING: usize = 8192;
 /// The weight of all earlier batches in the estimate of a request's cost.
 const DECAY: f64 = 0.8;
-/// An overload is no burst once it has lasted this many seconds.
+/// An overload that has lasted this many seconds is no longer treated as a burst.
 const STANDING: f64 = 0.2;
 
 /// A batch that has ended.
@@ -33,10 +33,11 @@ pub(crate) struct Admission {
     /// Decayed sums over recent batches.
     seconds: f64,
     requests: f64,
-    /// Since the last batch ended.
+    /// The requests that were admitted and refused since the last batch ended.
     admitted: usize,
     refused: usize,
-    /// The seconds for which each batch has seen refusals, and more arrivals than it served.
+    /// How many seconds the overload has lasted. A batch counts as overloaded if requests were
+    /// refused while it ran, and more arrived than it served.
     overloaded_for: f64,
 }
 

@@ -13,14 +13,14 @@ use crate::{
 pub(crate) struct Candidates {
     /// In the order of their SIDs.
     items: Vec<Candidate>,
-    /// How many of the request's the catalog lacks.
+    /// How many of the request's candidates the catalog lacks.
     pub unknown: usize,
 }
 
 struct Candidate {
-    /// In the catalog's trie.
+    /// Its rank in the catalog's trie.
     rank: u32,
-    /// In the request, which settles a tie.
+    /// Its position in the request, which settles a tie.
     position: u32,
     /// Its SID's position among the distinct SIDs.
     sid: u32,

@@ -14,7 +14,7 @@ use crate::{
     staged::Staged,
 };
 
-/// The response, but for its epoch.
+/// Looks up off the async threads, and reserves the answer's memory. The caller sets the epoch.
 pub(crate) async fn look_up(
     staged: Arc<Staged>,
     request: LookupRequest,

@@ -62,7 +62,7 @@ struct Overload {
 }
 
 impl Fallback {
-    /// Notes an arrival, and gives how many fallbacks it is to follow.
+    /// Counts a request's arrival, and returns how many steps down its chain of fallbacks it goes.
     pub fn depth(&mut self, now: Instant, crowded: bool) -> usize {
         self.0.take_if(|overload| overload.is_over(now, crowded));
         let start =

@@ -186,7 +186,8 @@ fn selection(
     selection.transpose().map_err(|why| Error::Invalid(format!("filter: {why}")))
 }
 
-/// In a large catalog, also makes the boost's tree for the mask, so that the engine need not.
+/// The mask of the items in `selection`. In a large catalog it is made off the async threads,
+/// together with the boost's tree, which the engine's thread would otherwise have to make.
 async fn mask(catalog: &Arc<Catalog>, selection: Selection, boost: Option<&Boost>) -> Arc<Mask> {
     static THREADS: OnePerCore = OnePerCore::new();
     if catalog.available() <= LARGE_CATALOG {
@@ -209,7 +210,7 @@ async fn mask(catalog: &Arc<Catalog>, selection: Selection, boost: Option<&Boost
     THREADS.run(make).await
 }
 
-/// It depends on nothing but the request and the policy, so every replica draws the same.
+/// The seed for sampling. It depends only on the request and the policy, so every replica draws the same.
 fn seed(flow: &Flow, request: &RecommendRequest, inputs: &[Events]) -> u32 {
     let mut hash = Xxh3Default::new();
     hash.update(&flow.seed.to_le_bytes());

@@ -50,7 +50,7 @@ pub(crate) struct Staged {
     pub version: Version,
     pub model: Box<dyn Model>,
     pub since: Instant,
-    /// What the largest request took.
+    /// How long the slowest probe request took, which sets when a batch counts as hung.
     pub probe_time: Duration,
 }
 
@@ -61,7 +61,7 @@ impl Borrow<Version> for Staged {
 }
 
 impl Staged {
-    /// `exact` is a device to check this one against.
+    /// Loads and probes a version. If `exact` is given, the answers must also be close to its f32 ones.
     pub fn new(
         device: &dyn Device,
         exact: Option<&dyn Device>,
@@ -147,7 +147,7 @@ impl Staged {
     ) -> Result<(), recogem_version::Error> {
         let trie = self.version.catalog.trie();
         let allowed =
-            |places: Range<u32>| mask.map_or(places.len(), |mask| mask.count(places) as usize);
+            |ranks: Range<u32>| mask.map_or(ranks.len(), |mask| mask.count(ranks) as usize);
         let (part, why) = if flow.constrain && trie.items == 0 {
             (Part::Catalog, "none of its items is available")
         } else if ranking.scores.is_empty() && mask.is_none_or(|mask| mask.allowed() > 0) {
