@@ -15,14 +15,16 @@ mod pod;
 mod schedule;
 mod server;
 mod service;
+mod snapshot;
 mod stage;
 mod tls;
 
 use std::{io, sync::Arc};
 
 pub use credentials::{Credentials, CurrentStore, Settings};
-pub use pod::{Config, supersede};
+pub use pod::Config;
 use recogem_api::control::sidecar_server::SidecarServer;
+pub use snapshot::supersede;
 use tokio::net::TcpListener;
 
 /// Runs until it is dropped. There is nothing to drain: the server does not need it to answer.

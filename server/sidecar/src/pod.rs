@@ -1,7 +1,6 @@
-//! What the sidecar knows: its directive and its report. What must outlive it is kept in files.
+//! The state that the sidecar's tasks share. What must survive its restart is saved in files.
 
 use std::{
-    collections::{BTreeMap, BTreeSet},
     convert::Infallible,
     fs, io,
     path::{Path, PathBuf},
@@ -12,7 +11,7 @@ use opentelemetry::{Context, trace::TraceContextExt};
 use parking_lot::Mutex;
 use prost::Message;
 use recogem_api::{
-    control::{Directive, Report, runtime_client::RuntimeClient, staging::State},
+    control::{Directive, Report, runtime_client::RuntimeClient},
     trace,
 };
 use serde_json::json;
@@ -21,7 +20,10 @@ use tonic::{Request, Status, service::interceptor::InterceptedService, transport
 use tracing::Span;
 use tracing_opentelemetry::OpenTelemetrySpanExt;
 
-use crate::credentials::CurrentStore;
+use crate::{
+    credentials::CurrentStore,
+    snapshot::{Snapshot, supersede},
+};
 
 const DIRECTIVE: &str = "directive.json";
 const FAULTS: &str = "faults.pb";
@@ -54,90 +56,6 @@ pub(crate) struct Pod {
     cause: Mutex<Context>,
 }
 
-/// Directive and report change together, so the report never names a version that a directive has
-/// dropped, and that the server may be about to free.
-#[derive(Debug, Clone, Default, PartialEq)]
-pub(crate) struct Snapshot {
-    pub directive: Directive,
-    pub report: Report,
-    /// False until the sidecar has found out whether a server is running, and on what.
-    pub informed: bool,
-    /// Whether the directive is one that an earlier sidecar saved, and the operator has sent none since.
-    pub resumed: bool,
-    /// The versions that are being pulled or loaded.
-    staging: BTreeSet<String>,
-    /// Those that the last sidecar was staging when it died.
-    quarantined: BTreeSet<String>,
-    /// The versions that the server is staging or replaying requests on.
-    pub loading: BTreeMap<Loading, String>,
-}
-
-/// What is new in a version that is being staged. A crash is blamed on a model before a catalog.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) enum Loading {
-    Model,
-    Catalog,
-}
-
-impl Snapshot {
-    /// `None` until the version has been tried.
-    pub fn state(&self, listed: &str) -> Option<&State> {
-        self.report.versions.get(listed)?.state.as_ref()
-    }
-
-    pub fn is_staged(&self, listed: &str) -> bool {
-        matches!(self.state(listed), Some(State::Staged(_)))
-    }
-
-    /// Whether the version is on trial: the fleet does not serve it yet.
-    pub fn is_candidate(&self, listed: &String) -> bool {
-        self.directive.candidate == *listed || self.directive.candidates.contains(listed)
-    }
-
-    /// The versions to stage. A saved directive's candidates wait for the operator, and quarantined ones
-    /// for longer: one may have killed the last sidecar, which could not record that.
-    pub fn wanted(&self) -> impl Iterator<Item = &String> {
-        let waits = |listed| self.resumed || self.quarantined.contains(listed);
-        self.directive
-            .stage
-            .iter()
-            .filter(move |&listed| !(waits(listed) && self.is_candidate(listed)))
-    }
-
-    /// What the next sidecar must quarantine if this one dies now.
-    fn unfinished(&self) -> BTreeSet<&String> {
-        self.staging.union(&self.quarantined).collect()
-    }
-
-    /// The part of the report that a restarted sidecar must not forget, or the same version would
-    /// crash the server again.
-    fn faults(&self) -> Report {
-        let mut versions = self.report.versions.clone();
-        versions.retain(|_, version| matches!(version.state, Some(State::Rejected(_))));
-        Report { versions, crashes: self.report.crashes.clone(), ..Report::default() }
-    }
-}
-
-/// The directive in force once `incoming` has arrived, unless that is older than `current`.
-pub fn supersede(current: &Directive, mut incoming: Directive) -> Option<Directive> {
-    let rank = |d: &Directive| (d.term, d.sequence, d.hold_millis == 0);
-    if rank(&incoming) < rank(current) {
-        return None;
-    }
-    incoming.ahead = incoming.epoch < current.epoch;
-    if incoming.ahead || incoming.memo.is_empty() {
-        incoming.memo.clone_from(&current.memo);
-    }
-    if incoming.ahead {
-        // The operator has lost its state. Go on serving until it decides on a newer epoch.
-        (incoming.epoch, incoming.route) = (current.epoch, current.route.clone());
-        let served = current.route.iter().flat_map(|route| [&route.stable, &route.canary]);
-        let served = served.filter(|digest| !digest.is_empty() && !incoming.stage.contains(digest));
-        incoming.stage = served.chain(&incoming.stage).cloned().collect();
-    }
-    Some(incoming)
-}
-
 /// Adds a file's path to an error.
 fn naming(path: &Path) -> impl FnOnce(io::Error) -> io::Error {
     move |error| io::Error::new(error.kind(), format!("{}: {error}", path.display()))
@@ -166,7 +84,7 @@ impl Pod {
         Ok(pod)
     }
 
-    /// Notes on the volume that a version is being staged, until the result is dropped.
+    /// Notes in a file that a version is being staged, until the result is dropped.
     pub fn begin_staging<'a>(&'a self, listed: &'a str) -> impl Drop + 'a {
         struct Staging<'a>(&'a Pod, &'a str);
         impl Drop for Staging<'_> {
@@ -186,7 +104,8 @@ impl Pod {
         std::future::pending().await
     }
 
-    /// Not among the versions: if a pull fills that disk, the directive that drops it must fit.
+    /// A state file's path. It is beside the socket and not on the versions' volume, so that a pull
+    /// which fills that volume cannot stop the directive that drops it from being saved.
     fn file(&self, name: &str) -> PathBuf {
         self.config.socket.with_file_name(name)
     }
@@ -206,12 +125,12 @@ impl Pod {
         written.map_err(naming(&self.file(name)))
     }
 
-    /// Takes a directive, if it is the newest, once it is on the volume.
+    /// Saves a directive and puts it in force, unless it is older than the current one.
     pub fn obey(&self, incoming: Directive) -> io::Result<()> {
         self.edit(|now| {
             let Some(next) = supersede(&now.directive, incoming) else { return Ok(()) };
-            // Neither need be written. A hold that comes back after a restart times out, and over
-            // the new connection a leader sends only its newest directive.
+            // A change of only the hold or the sequence is not saved. After a restart a stale hold
+            // times out, and the leader sends only its newest directive.
             let Directive { hold_millis, sequence, .. } = next;
             if next != (Directive { hold_millis, sequence, ..now.directive.clone() }) {
                 self.write(DIRECTIVE, &serde_json::to_vec(&next)?)?;
@@ -236,6 +155,8 @@ impl Pod {
         span
     }
 
+    /// Changes the snapshot, drops what the directive no longer names from the report, saves what
+    /// must survive a restart, and wakes the watchers.
     pub fn edit<T>(&self, edit: impl FnOnce(&mut Snapshot) -> T) -> T {
         let mut result = None;
         self.now.send_if_modified(|now| {
@@ -269,16 +190,6 @@ impl Pod {
 #[cfg(test)]
 mod tests {
     use super::*;
-
-    #[test]
-    fn a_restarted_sidecar_stages_no_candidate_until_the_operator_asks_again() {
-        let (stage, candidate) = (vec!["served".into(), "new".into()], "new".into());
-        let directive = Directive { stage, candidate, ..Directive::default() };
-        let mut now = Snapshot { directive, resumed: true, ..Snapshot::default() };
-        assert_eq!(Vec::from_iter(now.wanted()), ["served"]);
-        now.resumed = false;
-        assert_eq!(Vec::from_iter(now.wanted()), ["served", "new"]);
-    }
 
     #[tokio::test]
     async fn a_candidate_that_the_last_sidecar_died_on_waits_even_if_the_operator_asks() {

@@ -13,7 +13,8 @@ use tonic::Status;
 use tracing::Instrument;
 
 use crate::{
-    pod::{Client, Pod, Snapshot},
+    pod::{Client, Pod},
+    snapshot::Snapshot,
     stage::Stager,
 };
 

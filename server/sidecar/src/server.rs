@@ -21,6 +21,7 @@ use crate::{
 /// How many of the server's crashes are reported.
 const CRASHES: usize = 16;
 
+/// Connects to the server, and connects again whenever it is lost.
 pub(crate) async fn attend(pod: &Pod) -> Infallible {
     let mut changes = pod.now.subscribe();
     let address = format!("unix://{}", pod.config.socket.display());
@@ -78,6 +79,7 @@ fn forget(pod: &Pod, crashed: bool) {
     });
 }
 
+/// Switches, releases or fences the server at each change of the directive.
 async fn steer(pod: &Pod, mut client: Client) -> Result<Infallible, Status> {
     let mut changes = pod.now.subscribe();
     // Unknown at first: the server may have outlived the last sidecar, and must not be disturbed.
@@ -115,7 +117,8 @@ async fn steer(pod: &Pod, mut client: Client) -> Result<Infallible, Status> {
     }
 }
 
-/// `serving` is absent if there is no server.
+/// Reports that `directive` is in force. `serving` is the server's epoch: 0 if it is fenced, and
+/// `None` if there is no server.
 fn confirm(pod: &Pod, directive: &Directive, serving: Option<u64>) {
     pod.edit(|now| {
         let report = &mut now.report;

@@ -11,7 +11,7 @@ use recogem_store::Reference;
 use tokio_stream::wrappers::WatchStream;
 use tonic::{Request, Response, Result, Status};
 
-use crate::pod::{Pod, Snapshot};
+use crate::{pod::Pod, snapshot::Snapshot};
 
 pub(crate) struct Service(pub Arc<Pod>);
 

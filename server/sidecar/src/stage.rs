@@ -16,7 +16,8 @@ use tonic::Status;
 
 use crate::{
     disk,
-    pod::{Client, Loading, Pod},
+    pod::{Client, Pod},
+    snapshot::Loading,
 };
 
 /// Stages versions on one server process. Each call fails only if that server is lost.
@@ -85,7 +86,8 @@ impl<'a> Stager<'a> {
         self.drop_unlisted().await
     }
 
-    /// Gives the blobs that it hashed, which the server then need not hash.
+    /// Downloads a version. Returns the blobs that it hashed, which the server then need not hash,
+    /// or else the state to report.
     async fn pull(
         &self,
         listed: &str,
