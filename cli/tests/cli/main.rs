@@ -8,6 +8,7 @@ mod common;
 mod eval;
 mod fleet;
 mod publishing;
+mod scores;
 mod serving;
 mod streams;
 mod swaps;

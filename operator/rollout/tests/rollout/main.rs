@@ -4,6 +4,7 @@
 mod analysis;
 mod catalogs;
 mod crashes;
+mod fuzz;
 mod models;
 mod pod;
 mod promises;

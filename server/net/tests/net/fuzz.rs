@@ -1,4 +1,5 @@
-//! Damaged requests, on both ports. Each must be answered or refused as invalid.
+//! Damaged requests, on both ports, and damaged token files. Each request must be answered or
+//! refused as invalid.
 
 use proptest::{
     prelude::*,
@@ -6,7 +7,11 @@ use proptest::{
     test_runner::{Config, RngSeed, TestRunner},
 };
 use prost::Message;
-use recogem_net::Options;
+use recogem_api::{
+    inference::{ModelInferRequest, model_infer_request::InferInputTensor},
+    v1::{LookupRequest, RecommendManyRequest},
+};
+use recogem_net::{Options, tokens_in};
 use recogem_testing::{columns, models, spy::Spy};
 use recogem_version::Version;
 use serde_json::{Value, json};
@@ -32,6 +37,84 @@ fn damaged(original: Vec<u8>, words: &[&'static str]) -> impl Strategy<Value = V
     })
 }
 
+fn runner() -> TestRunner {
+    let config = Config {
+        cases: 400,
+        rng_seed: RngSeed::Fixed(1),
+        failure_persistence: None,
+        ..Config::default()
+    };
+    TestRunner::new(config)
+}
+
+/// What replaces a stretch of a binary message.
+const BYTES: [&str; 4] = ["", "\0", "\x01", "\x7f"];
+
+/// A server, and a client that waits for each of its answers.
+struct Target {
+    server: Server,
+    client: reqwest::Client,
+    tasks: tokio::runtime::Runtime,
+}
+
+impl Target {
+    fn new(version: Version) -> Self {
+        let tasks = tokio::runtime::Runtime::new().unwrap();
+        let server = tasks.block_on(async {
+            let (spy, runtime) = Spy::serving(version).await;
+            Server::around(spy, runtime, Options::default()).await
+        });
+        Self { server, client: http_client().http2_prior_knowledge().build().unwrap(), tasks }
+    }
+
+    /// With `json_length`, binary tensors follow that many bytes of JSON.
+    fn fuzz_http(
+        &self,
+        path: &str,
+        body: Vec<u8>,
+        json_length: Option<usize>,
+        words: &[&'static str],
+    ) {
+        let post = |body: Vec<u8>| {
+            let mut call = self.client.post(format!("http://{}/{path}", self.server.http));
+            if let Some(length) = json_length {
+                call = call.header("inference-header-content-length", length);
+            }
+            self.tasks.block_on(async { call.body(body).send().await.unwrap() })
+        };
+        let whole = post(body.clone());
+        assert_eq!(whole.status(), 200, "{path}: {:?}", self.tasks.block_on(whole.text()));
+        let outcome = runner().run(&damaged(body, words), |body| {
+            let status = post(body).status();
+            prop_assert!(status == 200 || status == 400, "{status}");
+            Ok(())
+        });
+        outcome.unwrap();
+    }
+
+    fn fuzz_grpc(&self, method: &str, message: impl Message) {
+        let refusal = |message: Vec<u8>| {
+            let frame = [&[0][..], &(message.len() as u32).to_be_bytes(), &message].concat();
+            let call = self.client.post(format!("http://{}/{method}", self.server.grpc));
+            let response = self.tasks.block_on(async { call.body(frame).send().await.unwrap() });
+            Status::from_header_map(response.headers()).map(|status| status.code())
+        };
+        assert_eq!(refusal(message.encode_to_vec()), None, "{method}");
+        // Damage may make a call of the Open Inference Protocol name a version.
+        let names_version = method.ends_with("ModelInfer");
+        let outcome = runner().run(&damaged(message.encode_to_vec(), &BYTES), |message| {
+            match refusal(message) {
+                Some(Code::NotFound) if names_version => {}
+                code => {
+                    prop_assert!(matches!(code, None | Some(Code::InvalidArgument)), "{code:?}")
+                }
+            }
+            Ok(())
+        });
+        outcome.unwrap();
+    }
+}
+
 /// Damages our own request, and the same as tensors of the Open Inference Protocol.
 fn fuzz(version: Version, request: Value, inputs: Value) {
     let call = json!({"inputs": inputs, "parameters": {"beam": 4}});
@@ -40,21 +123,7 @@ fn fuzz(version: Version, request: Value, inputs: Value) {
 
 /// Damages our own request on both ports, and the bodies of `others` over HTTP.
 fn fuzz_routes(version: Version, request: Value, others: &[(&str, Value)]) {
-    let tasks = tokio::runtime::Runtime::new().unwrap();
-    let server = tasks.block_on(async {
-        let (spy, runtime) = Spy::serving(version).await;
-        Server::around(spy, runtime, Options::default()).await
-    });
-    let client = http_client().http2_prior_knowledge().build().unwrap();
-    let post = |url: String, body: Vec<u8>| {
-        tasks.block_on(async { client.post(url).body(body).send().await.unwrap() })
-    };
-    let config = Config {
-        cases: 400,
-        rng_seed: RngSeed::Fixed(1),
-        failure_persistence: None,
-        ..Config::default()
-    };
+    let target = Target::new(version);
 
     let words = [
         "",
@@ -72,31 +141,10 @@ fn fuzz_routes(version: Version, request: Value, others: &[(&str, Value)]) {
         "\\u0000",
     ];
     for (path, json) in [("v1/recommend", request.clone())].iter().chain(others) {
-        let url = format!("http://{}/{path}", server.http);
-        let whole = post(url.clone(), json.to_string().into());
-        assert_eq!(whole.status(), 200, "{path}: {:?}", tasks.block_on(whole.text()));
-        let by_http = TestRunner::new(config.clone()).run(
-            &damaged(json.to_string().into(), &words),
-            |body| {
-                let status = post(url.clone(), body).status();
-                prop_assert!(status == 200 || status == 400, "{status}");
-                Ok(())
-            },
-        );
-        by_http.unwrap();
+        target.fuzz_http(path, json.to_string().into(), None, &words);
     }
-
-    let protobuf = damaged(models::request(request).encode_to_vec(), &["", "\0", "\x01", "\x7f"]);
-    let by_grpc = TestRunner::new(config).run(&protobuf, |message| {
-        let frame = [&[0][..], &(message.len() as u32).to_be_bytes(), &message].concat();
-        let response =
-            post(format!("http://{}/recogem.v1.Recommender/Recommend", server.grpc), frame);
-        let code = Status::from_header_map(response.headers()).map(|status| status.code());
-        prop_assert!(matches!(code, None | Some(Code::InvalidArgument)), "{code:?}");
-        Ok(())
-    });
-    by_grpc.unwrap();
-    assert!(server.runtime.is_ready() && server.spy.sizes().len() > 10);
+    target.fuzz_grpc("recogem.v1.Recommender/Recommend", models::request(request));
+    assert!(target.server.runtime.is_ready() && target.server.spy.sizes().len() > 10);
 }
 
 #[test]
@@ -173,4 +221,58 @@ fn damaged_calls_of_openais_api() {
         json!({"input_ids": [0, 4, 10, 2], "attention_mask": [0, 1, 1, 1]}),
         &[("v1/chat/completions", chat), ("v1/completions", completion)],
     );
+}
+
+#[test]
+fn damaged_calls_of_many_requests_and_lookups() {
+    let target = Target::new(models::version("v1"));
+    let many = json!({"requests": [{"history": [4], "top_k": 2}, {"candidates": [0, 17]}]});
+    target.fuzz_http("v1/recommend/many", many.to_string().into(), None, &["", "{}", ",", "0"]);
+    let many: RecommendManyRequest = serde_json::from_value(many).unwrap();
+    target.fuzz_grpc("recogem.v1.Recommender/RecommendMany", many);
+    let lookup = json!({"items": ["0", 17], "sids": [[0, 0], [4]]});
+    let lookup: LookupRequest = serde_json::from_value(lookup).unwrap();
+    target.fuzz_grpc("recogem.v1.Recommender/Lookup", lookup);
+}
+
+#[test]
+fn damaged_binary_tensors() {
+    let target = Target::new(models::version("v1"));
+    let history = ("history", "INT16", [2, 1], &b"\x04\0\xff\xff"[..]);
+    let candidates = ("candidates", "BYTES", [2, 1], &b"\x04\0\0\0twin\x01\0\0\x007"[..]);
+    let sids = ("sids", "UINT8", [2, 2], &b"\0\0\x04\x05"[..]);
+    for tensors in [&[history, candidates][..], &[sids]] {
+        let (mut inputs, mut call) = (Vec::new(), ModelInferRequest::default());
+        for &(name, datatype, shape, raw) in tensors {
+            let size = json!({"binary_data_size": raw.len()});
+            inputs.push(
+                json!({"name": name, "datatype": datatype, "shape": shape, "parameters": size}),
+            );
+            let (name, datatype, shape) = (name.into(), datatype.into(), shape.into());
+            call.inputs.push(InferInputTensor { name, datatype, shape, ..Default::default() });
+            call.raw_input_contents.push(raw.into());
+        }
+        let head = json!({"inputs": inputs}).to_string().into_bytes();
+        let body = [head.clone(), call.raw_input_contents.concat()].concat();
+        target.fuzz_http("v2/models/m/infer", body, Some(head.len()), &["", "0", "9", "\0"]);
+        target.fuzz_grpc("inference.GRPCInferenceService/ModelInfer", call);
+    }
+}
+
+#[test]
+fn a_damaged_token_file_admits_only_words_that_start_a_line() {
+    let file = "\u{feff}# the shop\r\nfirst\r\n\n  second # since May\n#old\nnot one\n";
+    assert_eq!(tokens_in("file".as_ref(), file.as_bytes()), ["first", "second"]);
+    let words = ["", "#", " ", "\n", "\r", "\t", "\0", "\u{a0}", "é"];
+    let outcome = runner().run(&damaged(file.into(), &words), |bytes| {
+        let text = String::from_utf8_lossy(&bytes);
+        let lines = text.trim_start_matches('\u{feff}').lines();
+        let starts = Vec::from_iter(lines.filter_map(|line| line.split_whitespace().next()));
+        for token in tokens_in("file".as_ref(), &bytes) {
+            prop_assert!(starts.contains(&&*token) && !token.starts_with('#'), "{token:?}");
+            prop_assert!(token.bytes().all(|byte| byte.is_ascii_graphic()), "{token:?}");
+        }
+        Ok(())
+    });
+    outcome.unwrap();
 }
