@@ -34,7 +34,7 @@ pub struct Job {
     done: BTreeMap<u64, u64>,
 }
 
-/// Of one shard.
+/// The counts of one shard's rows.
 #[derive(Debug, Default, Clone, PartialEq, Eq)]
 pub struct Totals {
     pub rows: u64,

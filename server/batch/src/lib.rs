@@ -20,6 +20,8 @@
 #![forbid(unsafe_code)]
 
 mod chunks;
+#[cfg(test)]
+mod fuzz;
 mod input;
 mod job;
 mod output;

@@ -40,8 +40,11 @@ impl File {
             let (rows, schema) = if start(&file)? == b"PAR1" {
                 let about = ArrowReaderMetadata::load(&Chunks(file.clone()), Default::default())?;
                 table::check(about.schema(), also)?;
-                let groups = about.metadata().row_groups().iter();
-                (groups.map(|group| group.num_rows() as u64).sum(), Some(about.schema().clone()))
+                let mut groups = about.metadata().row_groups().iter();
+                let rows = groups.try_fold(0u64, |sum, group| {
+                    sum.checked_add(group.num_rows().try_into().ok()?)
+                });
+                (rows.ok_or("it is damaged")?, Some(about.schema().clone()))
             } else {
                 (count_lines(&file)?, None)
             };

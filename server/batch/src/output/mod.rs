@@ -115,6 +115,7 @@ impl Output {
         let mut bytes = Vec::new();
         file.take(MAX_PLAN).read_to_end(&mut bytes)?;
         let plan = self.format.read_note(bytes.into()).and_then(|n| serde_json::from_str(&n).ok());
+        let plan = plan.filter(|plan: &Plan| plan.part_rows > 0);
         let why = format!("its {} is damaged, or is not a job's", self.plan_name());
         plan.map(Some).ok_or(io::Error::other(why))
     }

@@ -84,13 +84,8 @@ impl Serialize for Cell<'_> {
             }
             DataType::Float32 => float(array.as_primitive::<Float32Type>().value(row), 24, to),
             DataType::Float64 => float(array.as_primitive::<Float64Type>().value(row), 53, to),
-            // Warehouses export their integers as decimals.
             DataType::Decimal128(_, scale) => {
-                let digits = array.as_primitive::<Decimal128Type>().value(row);
-                match scale {
-                    0 => to.serialize_i128(digits),
-                    _ => float(digits as f64 / 10f64.powi((*scale).into()), 53, to),
-                }
+                decimal(array.as_primitive::<Decimal128Type>().value(row), *scale, to)
             }
             DataType::List(_) => self.list::<i32, S>(to),
             DataType::LargeList(_) => self.list::<i64, S>(to),
@@ -115,6 +110,15 @@ impl Serialize for Cell<'_> {
                 other => Err(S::Error::custom(format!("the type {other} cannot be read"))),
             },
         }
+    }
+}
+
+/// Warehouses export their integers as decimals, often with zeros after the point. Such an ID is
+/// divided as an integer, since a float would round it.
+fn decimal<S: Serializer>(digits: i128, scale: i8, to: S) -> Result<S::Ok, S::Error> {
+    match u32::try_from(scale).ok().and_then(|scale| 10i128.checked_pow(scale)) {
+        Some(one) if digits % one == 0 => to.serialize_i128(digits / one),
+        _ => float(digits as f64 / 10f64.powi(scale.into()), 53, to),
     }
 }
 
