@@ -6,7 +6,7 @@
 //! | RecBole's `NAME.test.inter` | `item_id_list:token_seq`, with spaces between items, and `item_id:token` |
 //! | RecBole's `NAME.inter` | `user_id:token`, `item_id:token` and `timestamp:float` |
 
-use std::collections::HashMap;
+use std::{collections::HashMap, io::Read};
 
 use csv::{ReaderBuilder, StringRecord, Trim};
 
@@ -27,10 +27,10 @@ pub(super) struct Table<'a> {
     lines_above: u64,
 }
 
-fn records(text: &str, delimiter: u8) -> impl Iterator<Item = csv::Result<StringRecord>> {
+fn records(text: impl Read, delimiter: u8) -> impl Iterator<Item = csv::Result<StringRecord>> {
     let mut reader = ReaderBuilder::new();
     reader.has_headers(false).flexible(true).trim(Trim::All).delimiter(delimiter);
-    reader.from_reader(text.as_bytes()).into_records()
+    reader.from_reader(text).into_records()
 }
 
 impl<'a> Table<'a> {
@@ -38,7 +38,7 @@ impl<'a> Table<'a> {
     pub fn find(mut text: &'a str, expected: &str) -> Result<Self, String> {
         for (lines_above, line) in (0..).zip(text.split_inclusive('\n').take(HEADER_WITHIN)) {
             for delimiter in *b"\t,;|" {
-                let Some(Ok(header)) = records(line, delimiter).next() else { continue };
+                let Some(Ok(header)) = records(line.as_bytes(), delimiter).next() else { continue };
                 let name = |cell: &str| cell.split(':').next().unwrap_or(cell).to_lowercase();
                 let names: Vec<_> = header.iter().map(name).collect();
                 if names.len() > 1 && names.iter().any(|name| name == ITEM) {
@@ -52,6 +52,22 @@ impl<'a> Table<'a> {
 
     fn has(&self, name: &str) -> bool {
         self.names.iter().any(|ours| ours == name)
+    }
+
+    /// The line on which `record` starts, and the text from there on. The reader's own position is
+    /// before any empty lines, and before the `\n` of the last `\r\n`.
+    fn locate(&self, record: &StringRecord) -> (u64, &'a [u8]) {
+        let position = record.position().expect("the reader gives each record a position");
+        let rest = &self.text.as_bytes()[position.byte() as usize..];
+        let line_ends = rest.iter().take_while(|byte| matches!(byte, b'\r' | b'\n'));
+        let skipped = line_ends.filter(|&&byte| byte == b'\n').count() as u64;
+        (self.lines_above + position.line() + skipped, rest)
+    }
+
+    /// Whether the last record would swallow one more line. The reader does not report a quote that
+    /// is never closed, but takes all later rows for the text of that cell.
+    fn ends_in_quotes(&self, last_record: &[u8]) -> bool {
+        records(last_record.chain(&b"\nmore"[..]), self.delimiter).count() == 1
     }
 
     /// Parses the cells in `columns` of each row that is not empty, given its line.
@@ -69,12 +85,15 @@ impl<'a> Table<'a> {
             *place = only;
         }
         let mut rows = Vec::new();
-        for record in records(self.text, self.delimiter).skip(1) {
+        let mut records = records(self.text.as_bytes(), self.delimiter).skip(1).peekable();
+        while let Some(record) = records.next() {
             let record = record.map_err(|why| why.to_string())?;
-            let line = self.lines_above + record.position().map_or(0, |position| position.line());
+            let (line, rest) = self.locate(&record);
             let (count, width) = (record.len(), self.names.len());
             let cells = places.map(|place| record.get(place).unwrap_or_default());
-            let row = if record.iter().all(str::is_empty) {
+            let row = if records.peek().is_none() && self.ends_in_quotes(rest) {
+                Err("a quote opens a cell and is never closed".into())
+            } else if record.iter().all(str::is_empty) {
                 continue;
             } else if count < width || record.iter().skip(width).any(|cell| !cell.is_empty()) {
                 Err(format!("there are {count} cells, but {width} columns"))

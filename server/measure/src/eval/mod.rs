@@ -8,6 +8,8 @@ mod agreement;
 mod cases;
 mod checks;
 mod delimited;
+#[cfg(test)]
+mod fuzz;
 mod quality;
 mod read;
 mod score;
@@ -39,11 +41,11 @@ use crate::Error;
 const BLOCK_CASES: usize = 8192;
 const BLOCK_RANKS: usize = 1 << 20;
 
-/// Of one subject.
+/// The results of one subject.
 #[derive(Debug)]
 pub struct Report {
     pub quality: Quality,
-    /// With the reference's answers.
+    /// How well its answers agree with the reference's.
     pub agreement: Agreement,
     /// The time of all cases, in full batches, over their number.
     pub time_per_request: Duration,

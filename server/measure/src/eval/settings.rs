@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use recogem_api::v1::RecommendRequest;
 use recogem_contract::{Flow, Precision};
-use recogem_runtime::Runtime;
+use recogem_runtime::{Runtime, flow_named};
 use recogem_version::Version;
 use serde::Serialize;
 
@@ -61,7 +61,7 @@ impl Subject {
     /// The flow of a profile. The runtime refuses an unknown one, and lists those that there are.
     pub(super) fn flow(&self, profile: &str) -> Option<&Flow> {
         let contract = &self.version.plan.contract;
-        contract.flows.get(if profile.is_empty() { 0 } else { contract.flow(profile)? })
+        contract.flows.get(flow_named(contract, profile).ok()?)
     }
 
     fn own_flow(&self) -> Option<&Flow> {
