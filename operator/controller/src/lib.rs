@@ -18,6 +18,9 @@ mod certificates;
 mod children;
 mod config;
 mod context;
+#[cfg(test)]
+#[path = "../../../server/testing/damage.rs"]
+mod damage;
 mod deaths;
 mod error;
 mod events;

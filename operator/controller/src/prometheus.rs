@@ -5,9 +5,13 @@ use std::{error::Error, fs, path::PathBuf, time::Duration};
 use reqwest::{Certificate, Client, Url, redirect};
 use serde::Deserialize;
 
+use crate::text::plain;
+
 const TIMEOUT: Duration = Duration::from_secs(10);
 /// A GRDeployment's author writes the query, and must not be able to fill the operator's memory.
 const MAX_REPLY_BYTES: usize = 256 << 10;
+/// The reason for a missing measurement goes into the status, which must stay small.
+const MAX_REASON_BYTES: usize = 1000;
 
 #[derive(Debug, Clone)]
 pub struct Prometheus {
@@ -96,7 +100,12 @@ impl Prometheus {
 
 fn values(reply: Reply) -> Result<Vec<f64>, String> {
     let samples = match reply {
-        Reply::Error { error } => return Err(format!("Prometheus refused the query: {error}")),
+        Reply::Error { error } => {
+            return Err(format!(
+                "Prometheus refused the query: {}",
+                plain(&error, MAX_REASON_BYTES)
+            ));
+        }
         Reply::Success { data: Data::Scalar { result } } => vec![result],
         Reply::Success { data: Data::Vector { result } } => {
             result.into_iter().map(|series| series.value).collect()
@@ -106,7 +115,8 @@ fn values(reply: Reply) -> Result<Vec<f64>, String> {
         }
     };
     let number = |(_, text): Sample| {
-        text.parse().map_err(|_| format!("Prometheus gave {text:?}, which is not a number"))
+        text.parse()
+            .map_err(|_| format!("Prometheus gave {:?}, which is not a number", plain(&text, 40)))
     };
     samples.into_iter().map(number).collect()
 }
@@ -132,6 +142,7 @@ mod tests {
     };
 
     use super::*;
+    use crate::damage::damaged;
 
     async fn proxy(headers: HeaderMap, RawQuery(query): RawQuery) -> (StatusCode, String) {
         if headers["authorization"] != "Bearer right" {
@@ -162,6 +173,30 @@ mod tests {
         fs::write(&token, "right\n").unwrap();
         assert_eq!(prometheus.query("shop", "a&namespace=other").await.unwrap(), [f64::INFINITY]);
         assert!(prometheus.query("shop", "all").await.unwrap_err().contains("too many series"));
+    }
+
+    #[test]
+    fn a_damaged_reply_gives_a_number_for_each_series_or_a_reason() {
+        let vector = r#"{"status":"success","data":{"resultType":"vector","result":[
+            {"metric":{"track":"canary"},"value":[1.5,"0.25"]},{"metric":{},"value":[2,"NaN"]}]}}"#;
+        let scalar = r#"{"status":"success","data":{"resultType":"scalar","result":[1,"-Inf"]}}"#;
+        let words = ["", "0", "-", "e999", "null", "[]", "\"", "\\u0000"];
+        for (reply, series) in [(vector, 2), (scalar, 1)] {
+            let copies = damaged(reply.as_bytes(), &words, 1).take(2000);
+            let replies = copies.flat_map(|body| serde_json::from_slice(&body));
+            let (numbers, reasons): (Vec<_>, Vec<_>) = replies.map(values).partition(Result::is_ok);
+            assert!(!numbers.is_empty() && !reasons.is_empty());
+            assert!(numbers.iter().flatten().all(|numbers| numbers.len() == series));
+        }
+    }
+
+    #[test]
+    fn a_long_reason_is_cut_to_fit_the_status() {
+        let text = "x".repeat(MAX_REPLY_BYTES / 2);
+        let data = Data::Scalar { result: (0.0, text.clone()) };
+        for reply in [Reply::Error { error: text }, Reply::Success { data }] {
+            assert!(values(reply).unwrap_err().len() < 1100);
+        }
     }
 
     #[test]

@@ -60,7 +60,9 @@ pub(super) fn limit_variable(pod: &PodOverrides) -> Value {
     let pod_limit = ephemeral(pod, "limits").reduce(|sum, limit| sum + limit);
     let on_claim = pod.volume.as_ref().is_some_and(|volume| volume.claim.is_some());
     match size.into_iter().chain(pod_limit.filter(|_| !on_claim)).reduce(f64::min) {
-        Some(limit) => json!({"name": name, "value": format!("{:.0}", limit * USABLE_SHARE)}),
+        Some(limit) => {
+            json!({"name": name, "value": ((limit * USABLE_SHARE).round() as u64).to_string()})
+        }
         // A LimitRange or GKE Autopilot may add a limit that only the pod sees. With no limit, the
         // kubelet gives what the node can allocate.
         None => {
@@ -116,6 +118,21 @@ mod tests {
             (json!({"volume": {"size": "5k", "claim": {}}, "sidecar": limited(json!(1))}), "4500"),
         ] {
             assert_eq!(limit_variable(&serde_json::from_value(pod).unwrap())["value"], limit);
+        }
+    }
+
+    /// The sidecar does not start with a limit that is not a `u64`.
+    #[test]
+    fn any_size_gives_a_limit_that_the_sidecar_can_read() {
+        let words = ["", "-", ".", "e", "E", "Ei", "999", "e999", "é"];
+        let sizes = crate::damage::damaged(b"1.5Gi", &words, 2).take(2000);
+        for size in sizes.flat_map(String::from_utf8) {
+            let pod = serde_json::from_value(json!({"volume": {"size": size}})).unwrap();
+            let variable = limit_variable(&pod);
+            match variable["value"].as_str() {
+                Some(limit) => assert!(limit.parse::<u64>().is_ok(), "{size} gives {limit}"),
+                None => assert!(variable["valueFrom"].is_object()),
+            }
         }
     }
 }
