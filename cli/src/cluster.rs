@@ -1,4 +1,4 @@
-//! The way to a cluster.
+//! Finds the Kubernetes cluster that a command talks to.
 
 use anyhow::{Context, Result};
 use kube::{Config, config::KubeConfigOptions};

@@ -1,3 +1,5 @@
+//! `recogem crds`.
+
 use std::io::Write;
 
 #[derive(clap::Args)]

@@ -1,3 +1,5 @@
+//! `recogem demo`: a cutover of three local servers under load.
+
 use std::{
     io::{self, Write},
     sync::Arc,

@@ -2,7 +2,7 @@
 
 use std::{
     collections::HashMap,
-    io::{self, BufWriter, Write},
+    io::{BufWriter, Write},
 };
 
 use anyhow::Result;
@@ -26,7 +26,7 @@ pub async fn run(args: Args) -> Result<()> {
     let mut out = BufWriter::new(crate::output::stdout());
     let width = versions.iter().map(|record| record.version.name.len()).fold(7, usize::max);
     if versions.is_empty() {
-        let _ = writeln!(io::stderr(), "{} has no versions", args.store);
+        eprintln!("{} has no versions", args.store);
     } else if !args.json {
         writeln!(out, "{:width$}  {:20}  {:71}  CHANNELS", "VERSION", "PUBLISHED", "DIGEST")?;
     }

@@ -1,3 +1,5 @@
+//! Clients that record every call, and the check of those calls for stale answers.
+
 use std::{
     error::Error,
     net::SocketAddr,

@@ -1,3 +1,5 @@
+//! A model's shape with random weights, for timing without a checkpoint.
+
 use std::{collections::BTreeMap, sync::Arc};
 
 use anyhow::{Context, Result};

@@ -141,7 +141,7 @@ fn set_filter(request: &mut RecommendRequest, json: &str) -> Result<(), Error> {
     Ok(())
 }
 
-/// Slots come as a filter does.
+/// Slots also come as the text of their JSON.
 fn slots(json: &str) -> Result<BTreeMap<String, Slot>, Error> {
     let json = if json.is_empty() { "{}" } else { json };
     Ok(recogem_runtime::json::parse::<Named<Slot>>(json.as_bytes())?.0)

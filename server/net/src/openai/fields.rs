@@ -56,7 +56,8 @@ impl Fields {
         Self::of(format!("{}{name}", self.path), value)
     }
 
-    /// Takes a field only if it asks for nothing: if it is false, is empty, or is one of `idle`.
+    /// Accepts an unsupported field only if it is turned off: if it is false, is empty, or is one of
+    /// `idle`. Any other value is refused, with `why`.
     pub fn idle(&mut self, name: &str, idle: &[Value], why: &str) -> Result<(), Error> {
         let is_idle = match self.value(name) {
             None | Some(Value::Bool(false)) => true,

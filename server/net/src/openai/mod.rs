@@ -75,7 +75,7 @@ pub(crate) fn refusal(error: Error) -> Response {
     (retry, Refused(error).with_body(&body)).into_response()
 }
 
-/// Where those servers' clients wait for one that is ready.
+/// The readiness check that clients of vLLM and SGLang poll.
 async fn health(State(runtime): State<Runtime>) -> Result<Json<Value>, Refused> {
     runtime.is_ready().then(|| Json(json!({"status": "ok"}))).ok_or(Refused(Error::Fenced))
 }
