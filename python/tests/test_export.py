@@ -1,16 +1,14 @@
 """PyTorch's and transformers' own modules, exported and served, and what the export refuses."""
 
 import json
-import os
 import subprocess
-import sys
 from collections import Counter
 
 import pytest
 import torch
 import torch.nn.functional as F
 import transformers
-from binary import BINARY, ROOT, recommend, run, write_json
+from binary import BINARY, run, write_json
 from exported import USER, assert_serves, history, operators, randomized
 from safetensors.torch import load_file, save_file
 from test_lazy_decoder import CASES, random_model
@@ -300,14 +298,3 @@ def test_what_cannot_run_is_refused_with_its_place(fault, tmp_path):
     with pytest.raises(recogem.ExportError, match=FAULTS[fault]):
         recogem.export(Faulty(fault), tmp_path / "model", codes=CODES, pathways=PATHWAYS)
     assert not (tmp_path / "model").exists()
-
-
-def test_the_manuals_example_learns_and_is_served(tmp_path):
-    catalog, folder = ROOT / "demo/catalog.json", tmp_path / "exported"
-    example = [sys.executable, ROOT / "python/examples/own_model.py", catalog, folder]
-    subprocess.run(example, check=True, env=os.environ | {"PYTHONPATH": str(ROOT / "python")})
-    requests = [{"history": [item]} for item in ("camping/pro-tent", "photo/pro-lens")]
-    answers = recommend(tmp_path, folder, catalog, ROOT / "demo/policy.yaml", requests)
-    sids = json.loads(catalog.read_text())
-    for request, answer in zip(requests, answers):
-        assert {f"<a_{sid[0]}>" for sid in answer} == {sids[request["history"][0]][0]}

@@ -7,6 +7,14 @@
   Masks, positions and index arithmetic are learned from their numbers, however they are spelt.
 - The rest become *values*, over all rows of all probes. A *view* is a tensor of their elements.
 - A *node* is a value on one kind of rows: events, context tokens, requests, or a step's beams.
+
+| Step | Starts in | Its other files |
+|---|---|---|
+| trace | `trace` | `inputs` makes the probes, and `experts` finds mixtures of experts first |
+| interpret | `interpret` | `aten`, `matmul`, `algebra`, `values`, `view`, `known`, `indices` |
+| lower | `lower` | `attention`, `rotary`, `tables`, `patterns`, `nodes`, `rows`, `operands` |
+| fuse | `fuse` | |
+| write | `write` | `scores` gives what `build` checks, and `refit` the tensors for new weights |
 """
 
 from __future__ import annotations
@@ -42,7 +50,7 @@ from .write import Writer, narrowest
 
 __all__ = ["ExportError", "export"]
 
-# Three ragged probes, of which the first is full, and two of the shortest requests.
+# Of the five probes, one is full, two have random lengths, and two are the shortest requests.
 _RAGGED, _PROBES = 3, 5
 _RECURSION = 100_000
 

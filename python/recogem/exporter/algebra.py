@@ -116,9 +116,8 @@ class Algebra:
         kept = [1 if dim in dims else size for dim, size in enumerate(x.shape)]
         others = [size for dim, size in enumerate(x.shape) if dim not in dims]
         x = x.move(Tensor.movedim, dims, list(range(-len(dims), 0))).reshape(*others, -1)
-        return self._reduce_last(kind, x, dims[-1] == len(kept) - 1).reshape(
-            *(kept if keep else others)
-        )
+        reduced = self._reduce_last(kind, x, was_last=dims[-1] == len(kept) - 1)
+        return reduced.reshape(*(kept if keep else others))
 
     def _reduce_last(self, kind: str, x: View, was_last: bool) -> View:
         count = x.shape[-1]
@@ -138,7 +137,8 @@ class Algebra:
         if count == 1 or not was_last and count <= _FEW:
             total = x.move(Tensor.select, -1, 0)
             for i in range(1, count):
-                total = self.apply("add" if kind == "sum" else "max", total, x.move(_select, i))
+                part = x.move(Tensor.select, -1, i)
+                total = self.apply("add" if kind == "sum" else "max", total, part)
             return total
         parts = [part for dim in range(x.ndim - 1) for part in factors([x], dim, False)]
         finer, columns = [size for size, _ in parts], [i for i, p in enumerate(parts) if p[1]]
@@ -227,10 +227,6 @@ class Algebra:
             new = source.move(Tensor.narrow, -1, i, 1)
             x = self.apply("where", hot, self.apply("add", x, new) if add else new, x)
         return x.move(Tensor.movedim, -1, dim)
-
-
-def _select(tensor: Tensor, i: int) -> Tensor:
-    return tensor.select(-1, i)
 
 
 def _as_rows(tensor: Tensor, width: int) -> Tensor:

@@ -20,7 +20,7 @@ from .rows import CONTEXT, Layout, Rows, Space, oldest_first
 from .values import STEP, Attention, Values
 from .view import View, compact
 
-_UNUSUAL_MASK = ExportError(
+_UNUSUAL_MASK = (
     "this attention's mask is not one that the engines have",
     "Hide only padding, later tokens, or tokens outside a sliding window.",
 )
@@ -91,7 +91,7 @@ class AttentionLowering:
         # Dropping a key after the softmax leaves the others' weights short of one.
         is_short = scores.function == "softmax" and bool((early & ~late).any())
         if visible.shape[1] > 1 or is_short:
-            raise ExportError(*_UNUSUAL_MASK.args)
+            raise ExportError(*_UNUSUAL_MASK)
         return visible[:, 0].expand(len(queries), scores.width)
 
     def _gives_zeros(self, value: Attention, queries: Tensor) -> bool:
@@ -124,7 +124,7 @@ class AttentionLowering:
         for each in seen:
             distance = -_offsets(*each.visible.shape)
             if not torch.equal(each.visible, (distance >= 0) & (distance < window)):
-                raise ExportError(*_UNUSUAL_MASK.args)
+                raise ExportError(*_UNUSUAL_MASK)
         keys: dict[str, Any] = {"causal": True} if space == CONTEXT else {}
         return keys | ({"window": window} if window < len(seen[0].index) else {})
 
@@ -169,7 +169,6 @@ class AttentionLowering:
     def _bias(self, value: Attention, seen: list[_Keys], both_ways: bool) -> dict[str, Any] | None:
         """The bias as a table by distance. The last query stands at the newest key."""
         terms, heads = value.scores.terms, value.matrices.shape[1]
-
         width, is_softmax = value.scores.width, value.scores.function == "softmax"
 
         def relative(each: _Keys, scores: Tensor) -> Tensor:

@@ -11,7 +11,7 @@ import torch
 from .inputs import Signature
 from .known import Known
 from .nodes import Node, in_order, run_start, unstretched
-from .patterns import ACTIVATIONS
+from .values import ACTIVATIONS
 
 # Most operations in one expression. A longer one is cut into several `map` nodes.
 _MAX_EXPRESSION = 48
@@ -21,6 +21,7 @@ class Fusion:
     """Each pass changes nodes in place, or names others to be read instead of them."""
 
     def __init__(self, heads: list[Node], signature: Signature, has_one_space: bool) -> None:
+        """`has_one_space`: the context's tokens are the events of the only pathway."""
         self.heads, self.signature, self.has_one_space = heads, signature, has_one_space
         self.readers: Counter[Node] = Counter()
 
@@ -95,6 +96,7 @@ class Fusion:
                     stacked.width += part.width
 
     def _simplify(self, node: Node) -> Node | None:
+        """Merges chains of `select` and `concat`, and drops nodes that change nothing."""
         if node.op == "join" and self.has_one_space:
             return node.inputs[0]
         if node.op == "concat":
@@ -110,6 +112,7 @@ class Fusion:
         return node.inputs[0] if is_whole and run_start(node.keys["columns"]) == 0 else None
 
     def _ffn(self, node: Node) -> None:
+        """Turns a projection, an activation with any gate, and a projection into one `ffn`."""
         if node.op != "linear" or not self._is_private(hidden := node.inputs[0], "apply"):
             return
         options: list[tuple[Node, list[Node]]] = [(hidden, [])]
@@ -133,7 +136,7 @@ class Fusion:
                 return
 
     def _residuals(self, node: Node) -> Node | None:
-        """Lets the terms of a sum that can take a residual add up the others."""
+        """Turns a sum into a chain of its projections, each adding the sum so far as a residual."""
         if not node.applies("add"):
             return None
         terms: list[Node] = []
@@ -161,6 +164,7 @@ class Fusion:
         return total
 
     def _expression(self, node: Node) -> None:
+        """Turns a tree of `apply` nodes into one `map`, or a lone activation into `activate`."""
         if node.op != "apply":
             return
         if node.applies(*ACTIVATIONS) and not self._is_private(node.inputs[0], "apply"):

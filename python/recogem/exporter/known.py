@@ -34,11 +34,13 @@ class Known:
     key: str
     # The parameter or buffer that it comes from, if any.
     name: str = ""
-    # Whether it depends on a parameter, on a request's lengths, and on a request's IDs.
+    # Whether it depends on a parameter.
     learned: bool = False
+    # Whether it depends on a request at all, if only on its lengths.
     ragged: bool = False
+    # Whether it depends on a request's IDs.
     content: bool = False
-    # The input that it is, the model's tensor that it is, or else the call that gives it.
+    # Where it comes from: a request's input, a parameter or buffer, or a call on other tensors.
     input: Name | None = None
     stored: Tensor | None = None
     call: tuple[Callable[..., Any], Any] | None = None

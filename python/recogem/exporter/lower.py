@@ -53,15 +53,15 @@ class Lowering:
         self.tables = Tables(self.nodes, values, probes, self.layout)
         self.attention = AttentionLowering(self.nodes, values, self.layout, self.operand)
         self._lowered: dict[Value, dict[tuple[Space, str], tuple[Rows, Node]]] = defaultdict(dict)
-        # Until the layout is known. A deep model has exponentially many paths to a value.
+        # Failures that will repeat until the layout is known. They are remembered because a deep
+        # model has exponentially many paths to a value.
         self._failed: dict[tuple[Value, tuple[Space, str]], ExportError] = {}
 
     def heads(self, logits: list[View], probes: Tensor) -> list[Node]:
         """Each level's head. Step 0 comes last, so that it can reuse the context's nodes."""
         levels = reversed(list(enumerate(logits)))
-        return [self._head(view, Rows(Space("step", i), probes, probes)) for i, view in levels][
-            ::-1
-        ]
+        heads = [self._head(view, Rows(Space("step", i), probes, probes)) for i, view in levels]
+        return heads[::-1]
 
     def _head(self, logits: View, rows: Rows) -> Node:
         found = pieces(self.values, logits, rows.index) or []

@@ -1,4 +1,4 @@
-"""Matrix products: projections, and the two products of an attention with what lies between."""
+"""Matrix multiplications: projections, and attention from its scores to its weighted values."""
 
 from __future__ import annotations
 
@@ -12,15 +12,14 @@ from torch import Tensor
 from .algebra import Algebra, Operand
 from .errors import ExportError
 from .known import Known
-from .values import Attention, Scores
+from .values import ACTIVATIONS, Attention, Scores
 from .view import View, compact, concatenate, factors
 
-ACTIVATIONS = ("relu", "silu", "gelu", "gelu_tanh")
 # A score that a mask lowers by more than this is hidden. Models use -1e4, -1e9 and -inf.
 HIDDEN = -5e3
 
 
-class Products(Algebra):
+class Matmuls(Algebra):
     def scores_of(self, x: Any) -> Scores | None:
         value = self.values.only(x) if isinstance(x, View) else None
         return value if isinstance(value, Scores) else None
@@ -84,6 +83,7 @@ class Products(Algebra):
         return result or super().apply(function, *inputs)
 
     def _on_scores(self, function: str, at: int, inputs: tuple[Operand, ...]) -> View | None:
+        """Notes a mask, bias, scale or activation of the scores, which are input number `at`."""
         x, scores = inputs[at], self.scores_of(inputs[at])
         assert isinstance(x, View) and scores
         others: list[Known] = []
@@ -176,11 +176,9 @@ class Products(Algebra):
 
 
 def _transpose(x: Any) -> Any:
-    return x.move(Tensor.transpose, 1, 2) if isinstance(x, View) else Known.of(_swap, x)
-
-
-def _swap(tensor: Tensor) -> Tensor:
-    return tensor.transpose(1, 2)
+    if isinstance(x, View):
+        return x.move(Tensor.transpose, 1, 2)
+    return Known.of(torch.transpose, x, 1, 2)
 
 
 def _matrix(tensor: Tensor, i: int) -> Tensor:

@@ -3,21 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from .known import Known, pick
 from .nodes import Node, Nodes, rounded, unstretched, vector
+from .values import ACTIVATIONS
 
-ACTIVATIONS: dict[str, Callable[..., Tensor]] = {
-    "relu": F.relu,
-    "silu": F.silu,
-    "gelu": F.gelu,
-    "gelu_tanh": lambda x: F.gelu(x, approximate="tanh"),
-}
 _RENAMED = {"min": "minimum", "max": "maximum"}
 _ARITHMETIC = {"add", "sub", "mul", "div", "pow", "abs", "sqrt", "exp", "tanh", "sigmoid", "erf"}
 # No spelling of a norm or an activation takes more operations in a row.
@@ -60,9 +53,10 @@ def activation(nodes: Nodes, node: Node) -> Node | None:
         return None
     x = torch.linspace(-6, 6, 49, dtype=torch.float64)[:, None].expand(-1, node.width)
     for base in _bases(node, 2):
-        y = _evaluate(node, base, x, set())
-        for name, function in ACTIVATIONS.items() if y is not None else ():
-            if y is not None and torch.allclose(y[:, 0], function(x[:, 0]), rtol=0, atol=1e-6):
+        if (y := _evaluate(node, base, x, set())) is None:
+            continue
+        for name, function in ACTIVATIONS.items():
+            if torch.allclose(y[:, 0], function(x[:, 0]), rtol=0, atol=1e-6):
                 return nodes.make("apply", node.space, node.width, [base], function=name)
     return None
 

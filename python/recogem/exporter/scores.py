@@ -24,9 +24,8 @@ def score(
     levels = by_level(model(*on_device(model, {**batch, PREFIX: sids[:, :-1]})))
     for logits, codes, is_normalized in zip(levels, sids.T, normalized):
         logits = logits.cpu().double()
-        total += (logits if is_normalized else logits.log_softmax(-1)).gather(1, codes[:, None])[
-            :, 0
-        ]
+        logprobs = logits if is_normalized else logits.log_softmax(-1)
+        total += logprobs.gather(1, codes[:, None])[:, 0]
     return total
 
 

@@ -33,10 +33,8 @@ def for_inference(model: nn.Module) -> Iterator[None]:
     """Eval mode and exact arithmetic. The fused path of `nn.Transformer` is off: it cannot be
     traced, and it gives other numbers at padding."""
     modes = [(module, module.training) for module in model.modules()]
-    precision, fused = (
-        torch.get_float32_matmul_precision(),
-        torch.backends.mha.get_fastpath_enabled(),
-    )
+    precision = torch.get_float32_matmul_precision()
+    fused = torch.backends.mha.get_fastpath_enabled()
     try:
         model.eval()
         torch.set_float32_matmul_precision("highest")

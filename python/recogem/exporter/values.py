@@ -6,10 +6,12 @@ logits backwards. Each operand is a view of two dimensions, with a row for each 
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from .errors import Source
@@ -17,10 +19,19 @@ from .inputs import Name
 from .known import Known
 from .view import View, offsets
 
-# A row's *origin* is the input that it stands for: none, an event, or the step that reads a code.
+# A row's *origin* is the input that it stands for, as one integer. Event i of pathway p is
+# `p * EVENTS + i`, and the code that step n reads is `STEP + n`. So a later input has a higher one.
 NO_ORIGIN = -1
 EVENTS = 1 << 20
 STEP = 1 << 40
+
+# The graph's activations, by their names there.
+ACTIVATIONS: dict[str, Callable[..., Tensor]] = {
+    "relu": F.relu,
+    "silu": F.silu,
+    "gelu": F.gelu,
+    "gelu_tanh": lambda x: F.gelu(x, approximate="tanh"),
+}
 
 
 @dataclass(eq=False, kw_only=True)

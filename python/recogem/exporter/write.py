@@ -72,12 +72,10 @@ class Writer:
                     names[chain] = name
                 for i, x in enumerate(chain):
                     if self._names.setdefault(x, names[chain]) != names[chain]:
-                        alias = Node(
-                            "select", x.space, x.width, [x], {"columns": torch.arange(x.width)}
-                        )
-                        node.inputs[at + 2 * i] = alias = aliases.setdefault(
-                            (x, names[chain]), alias
-                        )
+                        whole = {"columns": torch.arange(x.width)}
+                        alias = Node("select", x.space, x.width, [x], whole)
+                        alias = aliases.setdefault((x, names[chain]), alias)
+                        node.inputs[at + 2 * i] = alias
                         self._names[alias] = names[chain]
 
     def _value(self, value: Any) -> Any:

@@ -76,6 +76,28 @@ class ChannelsFirst(Model):
         return x * valid[..., None] - x.amin(-1, keepdim=True), valid
 
 
+class RareFunctions(Model):
+    """Operators that the graph lacks, and the export writes with those that it has."""
+
+    def __init__(self):
+        super().__init__()
+        self.norm = nn.BatchNorm1d(WIDTH)
+        self.norm.running_mean.normal_()
+        self.norm.running_var.uniform_(0.5, 2)
+
+    def logits(self, h):
+        x, size = self.a(h), 1 + h.square()
+        terms = [
+            -F.elu(x, 0.7) + F.selu(x) + F.hardtanh(x) + x.clamp(min=0.2),
+            torch.sub(size.log2(), size.log10(), alpha=0.5) + size.reciprocal() + size.rsqrt(),
+            (-size).expm1() + size.log1p() + x.sign() * x.square() / 4,
+            torch.where((x >= 0) & ~(h > 1), x * (h - 1), 0.0) + x * (x <= 0),
+            x.cumsum(-1) / 4 + x.var(-1, keepdim=True) + x.max(-1, keepdim=True).values,
+            x / x.norm(3, -1, keepdim=True) + self.norm(x.transpose(1, 2)).transpose(1, 2),
+        ]
+        return super().logits(sum(terms) / 8)
+
+
 class PaddedOnTheLeft(Model):
     def tokens(self, context):
         x, valid = super().tokens(context)
@@ -202,6 +224,6 @@ class RoutedInTheOpen(Model):
 
 
 @pytest.mark.parametrize("kind", [Model, *Model.__subclasses__()])
-def test_habit(kind, tmp_path, report):
+def test_variant(kind, tmp_path, report):
     torch.manual_seed(0)
     assert_serves(randomized(kind()), CODES, PATHWAYS, tmp_path, report)
