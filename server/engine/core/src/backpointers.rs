@@ -3,12 +3,12 @@
 /// One survivor of a step.
 #[derive(Debug, Clone, Copy, Default, PartialEq)]
 pub struct Backpointer {
-    /// Its parent's position among the last step's survivors.
+    /// Its parent's position among the previous step's survivors.
     pub parent: u32,
     /// Which of its parent's candidates it is: a child in the catalog, a code if the search has no
     /// constraint, or 0 once the SID is finished.
     pub slot: u32,
-    /// Of the code or the suffix's token that it adds, or 0 if it adds none.
+    /// The log-probability of the code or the suffix's token that it adds, or 0 if it adds none.
     pub logprob: f32,
 }
 

@@ -17,9 +17,23 @@ pub struct SidTree {
     codes: Vec<u32>,
     /// `[SIDs, steps]`: the [`Backpointer::slot`] that each takes in each step.
     slots: Vec<u32>,
-    /// What the slots hold for: the flow's steps and constraint, and the trie's items.
-    made_for: (usize, bool, u32),
+    made_for: MadeFor,
     searches: usize,
+}
+
+/// What a tree's slots depend on, so that it is not used with another flow or catalog.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+struct MadeFor {
+    steps: usize,
+    constrain: bool,
+    /// How many items the trie has.
+    items: u32,
+}
+
+impl MadeFor {
+    fn new(flow: &Flow, items: u32) -> Self {
+        Self { steps: flow.steps.len(), constrain: flow.constrain, items }
+    }
 }
 
 /// A context, and the SIDs to score after it. The query has no rule that leaves items out.
@@ -54,8 +68,7 @@ impl SidTree {
             slots.resize(slots.len() + steps - sid.len(), 0);
             codes.extend(sid.iter().chain([Ranking::END].iter().cycle()).take(levels));
         }
-        let tree =
-            Self { codes, slots, made_for: (steps, flow.constrain, trie.items), searches: 0 };
+        let tree = Self { codes, slots, made_for: MadeFor::new(flow, trie.items), searches: 0 };
         Some(Self { searches: tree.pieces(|step| flow.steps[step].survivors).len(), ..tree })
     }
 
@@ -65,7 +78,7 @@ impl SidTree {
     }
 
     pub fn len(&self) -> usize {
-        self.slots.len() / self.made_for.0
+        self.slots.len() / self.made_for.steps
     }
 
     pub fn is_empty(&self) -> bool {
@@ -75,7 +88,7 @@ impl SidTree {
     /// Cuts the SIDs, in order, into pieces with at most `most(step)` survivors in each step.
     /// There is always a piece. Log-probabilities are left for the engine to fill in.
     pub fn pieces(&self, most: impl Fn(usize) -> usize) -> Vec<Backpointers> {
-        let steps = self.made_for.0;
+        let steps = self.made_for.steps;
         let empty = || Backpointers(vec![Vec::new(); steps]);
         let (mut pieces, mut piece, mut last) = (Vec::new(), empty(), &[][..]);
         for path in self.slots.chunks(steps) {
@@ -106,7 +119,7 @@ impl Scoring<'_> {
         let queries = Vec::from_iter(batch.iter().map(|scoring| scoring.query));
         let flow = Query::check_batch(contract, flow, items, &queries)?;
         let fits = |Scoring { query: Query { rules, .. }, sids }: &Scoring| {
-            sids.made_for == (flow.steps.len(), flow.constrain, items)
+            sids.made_for == MadeFor::new(flow, items)
                 && rules.mask.is_none()
                 && rules.excluded.is_empty()
                 && rules.prefix.is_empty()

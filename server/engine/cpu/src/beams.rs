@@ -16,7 +16,7 @@ pub struct Survivor {
     /// What it is ranked by. This is `score` unless some step has sampled.
     pub key: f32,
     pub score: f32,
-    /// Of what it adds to its parent, if the request asked.
+    /// The log-probability of the token that it adds, if the request asked for that.
     pub logprob: f32,
 }
 
@@ -27,7 +27,7 @@ pub struct Beam {
     pub progress: Progress,
     /// Its last code, or [`recogem_engine::Ranking::END`] if its SID was finished before.
     pub code: u32,
-    /// What its step reads.
+    /// The token that its step reads.
     pub token: u32,
 }
 
@@ -63,12 +63,12 @@ pub struct Beams<'a> {
     pub all: &'a [Beam],
     /// The index in the [`Tree`] of the first.
     pub first: usize,
-    /// Each request's.
+    /// Each request's range of `all`.
     pub requests: Vec<Range<usize>>,
     /// Each one's row in `layout`, unless the model need not run on it.
     pub rows: Vec<Option<usize>>,
     pub layout: Layout,
-    /// `[beams, step]`.
+    /// `[beams, step]`: each beam's codes so far.
     codes: Vec<u32>,
     step: usize,
 }
@@ -163,7 +163,7 @@ impl Tree {
 }
 
 impl Beams<'_> {
-    /// One for each step taken.
+    /// A beam's codes, one for each step taken.
     pub fn codes(&self, beam: usize) -> &[u32] {
         &self.codes[beam * self.step..][..self.step]
     }

@@ -19,19 +19,19 @@ pub struct Candidates {
     plan: Arc<Plan>,
     step: usize,
     survivors: usize,
-    /// Whether it is the flow's last.
+    /// Whether this is the flow's last step.
     is_last: bool,
     pub parts: Parts,
     suffix: Vec<u32>,
     codes: Codes,
     /// The values of the flow's boost, if it has one.
     boosts: Option<Arc<BoostTable>>,
-    /// The last step's boost, which this step's replaces in a score.
+    /// The previous step's boost weight. This step's boost replaces that one's in a score.
     last_boost: f32,
     repeats: Option<Repeats>,
 }
 
-/// What an open beam goes on with.
+/// The codes that can follow an unfinished SID.
 enum Codes {
     /// Its edges on this level of the catalog's trie.
     Catalog { level: TrieLevel, later: Vec<TrieLevel> },
@@ -112,7 +112,7 @@ impl Candidates {
         }
     }
 
-    /// Of a beam that has a row.
+    /// Whether a beam that has a row needs the whole head, and not only its children's logits.
     pub fn needs_all_logits(&self, beam: &Beam) -> bool {
         !self.head.is_sparse_for(self.codes_of(beam).len())
     }
@@ -178,7 +178,7 @@ impl Candidates {
         }
     }
 
-    /// Of the suffix's token number `i`, if it has one.
+    /// The log-probability of the suffix's token number `i`, if it has one.
     fn suffix_logprob(&self, i: usize, Logits { source, normaliser, .. }: Logits) -> Option<f32> {
         let Source::All(logits) = source else { return None };
         Some(logits[*self.head.suffix.get(i)? as usize] - normaliser)
@@ -248,7 +248,7 @@ impl Candidates {
         }
     }
 
-    /// `scored` lacks its values.
+    /// [`Self::score`] for an unfinished SID. It fills in the values of `scored`.
     fn score_codes<T>(
         &self,
         request: &mut Request,

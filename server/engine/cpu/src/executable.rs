@@ -90,8 +90,8 @@ impl Executable {
         (context, slots)
     }
 
-    /// Runs a step, and returns its head's input, unless no beam has a row. What later steps read goes
-    /// below what earlier runs of this step left for them.
+    /// Runs a step, and returns its head's input, unless no beam has a row. If the step has run before,
+    /// the new rows of each value that later steps read are appended to the earlier runs' rows.
     pub fn step(
         &self,
         step: usize,

@@ -1,14 +1,51 @@
 //! Cuts a batch into groups of about equal work, each of which runs its whole search on one thread.
 //! Threads that have no group help inside the kernels.
 
+use std::cell::OnceCell;
+
+use rayon::{ThreadPool, ThreadPoolBuilder, prelude::*};
+use recogem_engine::Ranking;
+use recogem_kernels_cpu::helped;
+
 /// The most beams of a group. Each step reads all its weights once for a group, even a first step
 /// with one row for each request, so larger groups read less. Smaller ones stay in a core's cache.
 pub const GROUP_ROWS: usize = 576;
 /// Long contexts make groups smaller, which bounds the keys and values held at once.
 const GROUP_TOKENS: usize = 2048;
 
+thread_local! {
+    /// The pool that an adopted thread leads. In rayon's global one, a batch would queue behind the
+    /// hashing and packing of a new version.
+    static POOL: OnceCell<Option<ThreadPool>> = const { OnceCell::new() };
+}
+
+/// Makes this thread a worker of a pool of its own, so that a small batch wakes no other thread.
+pub fn adopt_thread() {
+    let pool = ThreadPoolBuilder::new().use_current_thread();
+    let pool = pool.thread_name(|i| format!("cpu-engine-{i}"));
+    POOL.with(|own| _ = own.get_or_init(|| pool.build().ok()));
+}
+
+/// Runs a batch in groups, and returns each member's ranking in order. `sizes` has each one's rows
+/// and context tokens.
+pub fn run(
+    sizes: impl ExactSizeIterator<Item = (usize, usize)>,
+    search: impl Fn(&[usize]) -> Vec<Ranking> + Sync,
+) -> Vec<Ranking> {
+    if sizes.len() == 1 && POOL.with(|pool| pool.get().is_some_and(Option::is_some)) {
+        return helped(|| search(&[0]));
+    }
+    let groups = split(sizes, rayon::current_num_threads());
+    let run = |members: &Vec<usize>| members.clone().into_iter().zip(search(members));
+    // The scope moves a caller that is in no pool onto the global one.
+    let mut rankings: Vec<_> =
+        rayon::scope(|_| groups.par_iter().with_max_len(1).flat_map_iter(run).collect());
+    rankings.sort_unstable_by_key(|&(member, _)| member);
+    rankings.into_iter().map(|(_, ranking)| ranking).collect()
+}
+
 /// Each group's members, as indices of `sizes`, which has each query's most rows and its tokens.
-pub fn split(sizes: impl Iterator<Item = (usize, usize)>, threads: usize) -> Vec<Vec<usize>> {
+fn split(sizes: impl Iterator<Item = (usize, usize)>, threads: usize) -> Vec<Vec<usize>> {
     let mut sizes: Vec<_> =
         sizes.enumerate().map(|(i, (rows, tokens))| (rows, tokens, i)).collect();
     let (rows, tokens) = sizes.iter().fold((0, 0), |sum, size| (sum.0 + size.0, sum.1 + size.1));

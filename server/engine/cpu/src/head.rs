@@ -27,7 +27,7 @@ const FEW_CHILDREN: usize = 32;
 pub struct Logits<'a> {
     pub beam: usize,
     pub source: Source<'a>,
-    /// Unless it depends on the catalog, where it is 0.
+    /// The softmax's log-sum-exp. It is 0 under `softmax: legal`, where [`Head::normaliser`] gives it.
     pub normaliser: f32,
 }
 

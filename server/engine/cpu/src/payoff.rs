@@ -3,20 +3,20 @@
 //! It saves rows but runs each step several times, and every run reads the step's weights. So it does
 //! not pay where scores are flat, or few beams are alive anyway.
 
-use std::sync::Mutex;
+use parking_lot::Mutex;
 
 /// Reading a step's weights takes about as long as running this many rows through them.
 const RUN_ROWS: usize = 16;
-/// One search in so many goes the way that has been costing more, to notice a change.
+/// One search in this many tries the choice that has been costing more, to notice a change.
 const TRIAL: u32 = 128;
-/// The weight of the latest search in a way's cost.
+/// The weight of the latest search in a moving average of costs.
 const RECENCY: f32 = 0.1;
 
 /// What a group's search ran.
 #[derive(Debug, Clone, Copy, Default)]
 pub struct Work {
     pub rows: usize,
-    /// Of steps.
+    /// How many times a step ran. Each run reads that step's weights.
     pub runs: usize,
 }
 
@@ -31,7 +31,8 @@ pub struct Payoff(Mutex<State>);
 
 #[derive(Default)]
 struct State {
-    /// Without and with a floor: recent searches' costs, each over that of a plain search with every beam alive.
+    /// The moving average of searches' costs, without and with a floor. Each cost is a share of
+    /// that of a plain search with every beam alive.
     costs: [Option<f32>; 2],
     searches: u32,
 }
@@ -43,14 +44,14 @@ impl Payoff {
         if least.cost() >= full.cost() {
             return None;
         }
-        let mut state = self.0.lock().expect("nothing panics under this lock");
+        let mut state = self.0.lock();
         state.searches = state.searches.wrapping_add(1);
         let pays = state.costs[1].unwrap_or(0.0) < state.costs[0].unwrap_or(1.0);
         Some(pays != state.searches.is_multiple_of(TRIAL))
     }
 
     pub fn note(&self, with_floor: bool, ran: Work, full: Work) {
-        let mut state = self.0.lock().expect("nothing panics under this lock");
+        let mut state = self.0.lock();
         let (share, cost) = (ran.cost() / full.cost(), &mut state.costs[usize::from(with_floor)]);
         *cost = Some(cost.map_or(share, |cost| cost + RECENCY * (share - cost)));
     }

@@ -41,7 +41,7 @@ pub struct Reuse {
     pub tokens: usize,
     lookup: Lookup<Values>,
     block_rows: usize,
-    /// The values so far of each block that it adds.
+    /// For each block that it will add to the cache, the values that have been copied so far.
     blocks: RefCell<Vec<Values>>,
 }
 
@@ -79,7 +79,7 @@ impl Reuse {
         }
     }
 
-    /// Stores what was kept, and lets go of what was found.
+    /// Adds the new blocks to the cache, and releases the cached ones that this request held.
     pub fn finish(&mut self, contexts: &Contexts) {
         let (lookup, blocks) = (mem::take(&mut self.lookup), self.blocks.take());
         // An overflow in one token spreads to those before it, which other contexts may share.

@@ -14,11 +14,11 @@ impl BeamSearch {
     /// round takes one piece of each query, which bounds the keys and values held at once.
     pub fn score(&self, queries: &[&Query], pieces: &mut [Vec<Backpointers>]) {
         let contract = &self.plan.contract;
-        let (context, mut slots) = self.program.encode(contract, queries);
+        let (context, mut slots) = self.executable.encode(contract, queries);
         slots.keep_for_more_runs(true);
         let asked = Vec::from_iter(queries.iter().map(|query| self.steps[0].asked(query)));
         for round in 0..pieces.iter().map(Vec::len).max().unwrap_or(0) {
-            self.program.forget_steps(&mut slots);
+            self.executable.forget_steps(&mut slots);
             let (mut tree, mut last) = (Tree::new(self.steps.len()), Vec::<Vec<Survivor>>::new());
             for (step, candidates) in self.steps.iter().enumerate() {
                 let new = asked.iter().enumerate().map(|(request, asked)| match step {
@@ -27,7 +27,7 @@ impl BeamSearch {
                 });
                 let new = new.collect();
                 let (_, beams) = tree.grow(step, new, &context, |beam| candidates.needs_row(beam));
-                let hidden = self.program.step(step, &context, &beams.layout, &mut slots);
+                let hidden = self.executable.step(step, &context, &beams.layout, &mut slots);
                 self.rows.fetch_add(beams.layout.fed.len() as u64, Ordering::Relaxed);
                 let mut given = Vec::from_iter(pieces.iter_mut().map(|pieces| {
                     pieces.get_mut(round).map_or(&mut [][..], |piece| &mut piece.0[step][..])

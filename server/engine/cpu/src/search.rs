@@ -1,4 +1,4 @@
-//! The beam search of one flow: each step's program, head and selection.
+//! The beam search of one flow: each step's instructions, head and selection.
 
 use std::sync::{
     Arc,
@@ -19,7 +19,7 @@ use crate::{
 
 pub struct BeamSearch {
     pub plan: Arc<Plan>,
-    pub program: Arc<Executable>,
+    pub executable: Arc<Executable>,
     pub steps: Vec<Candidates>,
     /// How many items the catalog's trie has.
     pub items: u32,
@@ -34,11 +34,11 @@ impl BeamSearch {
         artifacts: &Artifacts,
         flow: &Flow,
         cache: &Cache,
-        program: Arc<Executable>,
+        executable: Arc<Executable>,
     ) -> Self {
         let (plan, steps) = (artifacts.plan.clone(), flow.steps.len());
         Self {
-            program,
+            executable,
             steps: (0..steps).map(|step| Candidates::new(artifacts, flow, step, cache)).collect(),
             items: artifacts.trie.items,
             rows: AtomicU64::new(0),
@@ -60,7 +60,7 @@ impl BeamSearch {
         rankings
     }
 
-    /// What `passes` run if each step has `most` of a query's beams, or all that it can have.
+    /// The work of a search in so many `passes`, if no step has more than `most` of a query's beams.
     fn work(&self, queries: &[&Query], passes: usize, most: impl Fn(&Query) -> usize) -> Work {
         let earlier = &self.steps[..self.steps.len() - 1];
         let rows = |query: &&Query| {
@@ -71,7 +71,7 @@ impl BeamSearch {
 
     fn search(&self, queries: &[&Query], with_floor: bool) -> (Vec<Ranking>, Work) {
         let (contract, steps) = (&self.plan.contract, self.steps.len());
-        let (context, mut slots) = self.program.encode(contract, queries);
+        let (context, mut slots) = self.executable.encode(contract, queries);
         slots.keep_for_more_runs(with_floor);
         let asked = Vec::from_iter(queries.iter().map(|query| self.steps[0].asked(query)));
         let frontier =
@@ -89,7 +89,7 @@ impl BeamSearch {
                 let new = new.collect();
                 let (tree, beams) =
                     tree.grow(step, new, &context, |beam| candidates.needs_row(beam));
-                let hidden = self.program.step(step, &context, &beams.layout, &mut slots);
+                let hidden = self.executable.step(step, &context, &beams.layout, &mut slots);
                 ran.rows += beams.layout.fed.len();
                 ran.runs += usize::from(!beams.layout.fed.is_empty());
                 let floors = frontiers.iter().map(Frontier::floor);
@@ -98,6 +98,7 @@ impl BeamSearch {
                     frontier.add(step, new, candidates.keep(query), &candidates.parts, tree);
                 }
             }
+            // Every frontier must end its pass, so this does not stop at the first that needs another.
             if frontiers.iter_mut().map(Frontier::end_pass).filter(|&more| more).count() == 0 {
                 break;
             }

@@ -1,4 +1,4 @@
-//! What follows a step's program: its head, and each request's selection or given survivors.
+//! Runs a step's head, and then selects each request's survivors or scores the given ones.
 
 use recogem_kernels_cpu::Normalisers;
 

@@ -55,7 +55,7 @@ struct Scope<'a> {
 }
 
 impl Scope<'_> {
-    /// The newest of that name.
+    /// The newest value of that name.
     fn value(&self, name: &str) -> ValueId {
         *self.values[name].values().next_back().expect(CHECKED)
     }
@@ -188,7 +188,7 @@ impl Scope<'_> {
         map.formula.push(term)
     }
 
-    /// Those of each stage so far that defines them.
+    /// The keys and values of these names, from each stage so far that defines them.
     fn keys_values(&self, KeysValues { keys, values }: &KeysValues) -> Vec<Kv> {
         let pairs = self.values[&keys[..]].values().zip(self.values[&values[..]].values());
         pairs.map(|(&keys, &values)| Kv { keys, values }).collect()

@@ -126,8 +126,8 @@ impl<B> Contexts<B> {
         vec![self.model]
     }
 
-    /// The entry that starts most like `key`. `usable` is told how many words they have in common
-    /// after the model's number, and gives the tokens that those are worth.
+    /// The entry whose key has the longest prefix in common with `key`, and how many tokens it gives.
+    /// `usable` turns that prefix's words, less the model's number, into that count of tokens.
     pub(super) fn find(
         &self,
         key: &[u32],
@@ -162,7 +162,7 @@ impl<B> Contexts<B> {
         admitted
     }
 
-    /// `rows` take so many bytes.
+    /// A block of `rows`, which counts as `bytes` against the limit until it is dropped.
     pub fn block(&self, rows: B, bytes: usize) -> Arc<Block<B>> {
         Arc::new(Block { _charge: self.store.charge(bytes), rows })
     }

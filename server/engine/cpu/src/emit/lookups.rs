@@ -1,5 +1,7 @@
 //! Operators that take whole rows: from tables, from the request, from the context cache, or from other values.
 
+use std::iter;
+
 use recogem_contract::{Pooling, Rows, Tensor};
 use recogem_engine_stages::EmbedColumns;
 use recogem_kernels_cpu::{Matrix, MatrixMut, mean_of_rows};
@@ -51,7 +53,7 @@ pub fn constant(e: &Emitter, weight: &str, rows: Rows) -> Kernel {
             Rows::Beams => layout.fed.len(),
             _ => context.ranges(rows, layout).last().map_or(0, |rows| rows.end),
         };
-        gather(Matrix::new(&vector, vector.len()), vec![0; count])
+        Value::rows_of(Matrix::new(&vector, vector.len()), iter::repeat_n(0, count))
     })
 }
 
@@ -145,7 +147,7 @@ pub fn repeat(rows: Rows) -> Kernel {
     Box::new(move |context, layout, inputs| {
         let ranges = context.ranges(rows, layout).into_iter().enumerate();
         let requests = ranges.flat_map(|(request, rows)| rows.map(move |_| request));
-        gather(inputs[0].matrix(), requests.collect())
+        Value::rows_of(inputs[0].matrix(), Vec::from_iter(requests).into_iter())
     })
 }
 
@@ -153,13 +155,7 @@ pub fn ancestor(step: usize) -> Kernel {
     Box::new(move |_, beams, inputs| {
         let steps = beams.ancestors.len().checked_div(beams.fed.len()).unwrap_or(1);
         let rows = beams.ancestors.chunks(steps).map(|ancestors| ancestors[step] as usize);
-        gather(inputs[0].matrix(), rows.collect())
-    })
-}
-
-fn gather(x: Matrix, rows: Vec<usize>) -> Value {
-    Value::new(rows.len(), x.cols(), |mut out| {
-        rows.iter().enumerate().for_each(|(i, &row)| out.row(i).copy_from_slice(x.row(row)));
+        Value::rows_of(inputs[0].matrix(), rows)
     })
 }
 

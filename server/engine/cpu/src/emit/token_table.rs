@@ -1,5 +1,7 @@
 //! Fills a table of a step's first layers at staging, and looks beams up in it.
 
+use recogem_kernels_cpu::Matrix;
+
 use super::emitter::{Emitter, Instruction, Kernel};
 use crate::{
     context::{Context, Layout},
@@ -23,11 +25,7 @@ pub fn look_up(e: &Emitter, tokens: &[u32], function: Vec<Instruction>, width: u
         let Ok(rows) = rows.collect::<Result<Vec<_>, _>>() else {
             return run(&function, context, beams);
         };
-        Value::new(rows.len(), width, |mut out| {
-            for (i, row) in rows.into_iter().enumerate() {
-                out.row(i).copy_from_slice(&table[row * width..][..width]);
-            }
-        })
+        Value::rows_of(Matrix::new(&table, width), rows.into_iter())
     })
 }
 
