@@ -100,15 +100,15 @@ impl Recipe<'_> {
         let example = |flow| prompted.as_ref()?.example(catalog.as_ref()?, flow);
         let profiles = plan.contract.flows.iter().enumerate().skip(1);
         let profiles = profiles.filter_map(|(at, flow)| Some((flow.name.clone(), example(at)?)));
-        let mut of_checkpoint = model.map(|model| model.notes).unwrap_or_default();
-        of_checkpoint.extend(prompted.as_ref().and_then(Prompted::note));
+        let mut checkpoint_notes = model.map(|model| model.notes).unwrap_or_default();
+        checkpoint_notes.extend(prompted.as_ref().and_then(Prompted::note));
         let (manifest, engines) = (documents.manifest, Vec::new());
         let draft = Draft { outline, manifest, blobs: blobs.0, engines };
         Ok(Built {
             draft,
             example: example(0),
             profile_examples: profiles.collect(),
-            of_checkpoint,
+            checkpoint_notes,
         })
     }
 

@@ -26,13 +26,13 @@ pub(crate) async fn read_base(
     };
     let mut catalog = None;
     if recipe.needs_base_catalog() || recipe.update.is_some() && looked_up.is_none() {
-        outline.check_catalog(catalog.insert(read_catalog(store, &manifest.catalog).await?))?;
+        outline.check_catalog(catalog.insert(fetch_catalog(store, &manifest.catalog).await?))?;
     }
     Ok(Base { outline, tokenizer, catalog, looked_up })
 }
 
-/// A stored catalog, which has yet to pass the gate.
-pub(crate) async fn read_catalog(store: &Store, entry: &CatalogEntry) -> Result<Catalog> {
+/// Reads a stored catalog whole. It has yet to pass the gate.
+pub(crate) async fn fetch_catalog(store: &Store, entry: &CatalogEntry) -> Result<Catalog> {
     let mut parts = BTreeMap::new();
     for (name, blob) in &entry.parts {
         parts.insert(name.clone(), store.read(*blob, &format!("catalog part `{name}`")).await?);

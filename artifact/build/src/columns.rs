@@ -47,7 +47,8 @@ pub(crate) fn check_uses(contract: &Contract, schema: &Schema) -> Result<()> {
                 };
                 let (value, holds) = (json!(value), info.explained());
                 bail!(
-                    "the policy's `filter` compares `{name}` with {value}, but it holds {holds}. {advice}"
+                    "the policy's `filter` compares `{name}` with {value}, but it holds {holds}. \
+                     {advice}"
                 );
             }
         }
@@ -66,8 +67,9 @@ pub(crate) fn check_lookalikes(contract: &Contract, catalog: &Catalog) -> Result
         let values = condition.any_of.iter().chain(&condition.none_of).flat_map(|values| &values.0);
         if let Some(cell) = column.lookalike(&Vec::from_iter(values.map(Value::to_string))) {
             bail!(
-                "the catalog has {cell:?} in `{name}`, and the policy's `filter` spells it otherwise, so \
-                 the two do not match. Mend one, list both in the filter, or build the catalog with {}",
+                "the catalog has {cell:?} in `{name}`, and the policy's `filter` spells it \
+                 otherwise, so the two do not match. Mend one, list both in the filter, or build \
+                 the catalog with {}",
                 declaring_text(&column.info)
             );
         }

@@ -25,6 +25,6 @@ impl Built {
             })
         };
         let of_policy = outline.plan.contract.flows.iter().filter_map(note);
-        self.of_checkpoint.iter().cloned().chain(of_policy).collect()
+        self.checkpoint_notes.iter().cloned().chain(of_policy).collect()
     }
 }

@@ -17,7 +17,7 @@ use crate::{Base, Built, CatalogUse, Recipe, Update, base::read_base};
 pub struct Destination<'a> {
     pub store: &'a Store,
     pub from: Option<&'a Reference>,
-    /// Is pointed at the new version.
+    /// The channel to point at the new version.
     pub channel: Option<&'a str>,
 }
 
@@ -64,8 +64,9 @@ impl Destination<'_> {
         }
     }
 
-    /// What a recipe would now be built on. One that `edits` the catalog may get another version than
-    /// the rest, where a channel's catalog does not fit its model.
+    /// The version that a recipe would now be built on. If a channel's catalog does not fit its
+    /// model, a recipe that `edits` the catalog is built on the catalog's version, and any other on
+    /// the model's.
     pub async fn base(&self, edits: bool) -> Result<Option<Outline>> {
         let Some(from) = self.from else { return Ok(None) };
         let recipe = Recipe { update: edits.then_some(Update::Withdraw(&[])), ..Recipe::default() };

@@ -48,7 +48,7 @@ pub struct Built {
     pub example: Option<(String, Vec<u32>)>,
     /// Likewise for each profile with a prompt of its own, by name.
     pub profile_examples: Vec<(String, (String, Vec<u32>))>,
-    pub(crate) of_checkpoint: Vec<String>,
+    pub(crate) checkpoint_notes: Vec<String>,
 }
 
 /// What a recipe does with its base's catalog.

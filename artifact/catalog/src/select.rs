@@ -14,7 +14,8 @@ use crate::{
 const REMEMBERED: usize = 256 << 20;
 
 impl Catalog {
-    /// What meets all of a policy's `filters`. It is quick, and refuses a filter that does not fit the columns.
+    /// The selection of the items that meet all of a policy's `filters`. It computes no mask, and
+    /// refuses a filter that does not fit the columns.
     pub fn select<'a>(
         &self,
         filters: impl IntoIterator<Item = &'a Filter>,
@@ -29,7 +30,8 @@ impl Catalog {
         Ok(Selection(terms))
     }
 
-    /// What meets a request's filter and its policy's. Only the policy's may name private columns.
+    /// Like [`Catalog::select`], for a request's filter together with its policy's. Only the
+    /// policy's may name private columns.
     pub fn select_for_request(
         &self,
         request: &Filter,

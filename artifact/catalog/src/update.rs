@@ -62,7 +62,10 @@ impl Catalog {
                 let (from, item) = row.map_or((self, item), |row| (rows, row as u32));
                 format!("{:?} of item {:?}", from.sid(item), from.id(item))
             });
-            Error(format!("of the SIDs {one} and {other}, one is a prefix of the other; give it a further code"))
+            Error(format!(
+                "of the SIDs {one} and {other}, one is a prefix of the other; give it a further \
+                 code"
+            ))
         })?;
         self.assemble(parts?, spliced, ranks, Some((rows, &numbers)))
     }

@@ -42,15 +42,16 @@ pub struct Flow {
 }
 
 impl Flow {
-    /// Whether no survivor's key is above its parent's, and none decides the fate of a better one. A
-    /// search for `top_k` results may then drop the beams that are below the last of them.
+    /// The name of the flow that a policy's top level describes.
+    pub const DEFAULT: &str = "default";
+
+    /// Whether a search may drop the beams that rank below its `top_k`th result. That is safe if
+    /// no step raises a beam's key, as a changing boost can, and no beam affects whether a better
+    /// one survives, as it does under `top_p`.
     pub fn has_floor(&self) -> bool {
         let boost = self.steps[0].parts.boost;
         self.steps.iter().all(|step| step.parts.boost == boost && step.parts.top_p.is_none())
     }
-
-    /// The name of the flow that a policy's top level describes.
-    pub const DEFAULT: &str = "default";
 
     /// The widest beam that a request may ask for.
     pub fn widest(&self) -> usize {

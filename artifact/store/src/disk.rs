@@ -1,10 +1,18 @@
-//! Hashing local files, and deleting the unfinished uploads in a folder store.
+//! Work on local files that folder stores and volumes share.
 
-use std::{collections::HashSet, fs, path::Path, time::SystemTime};
+use std::{collections::HashSet, fs, io, path::Path, time::SystemTime};
 
 use recogem_contract::Digest;
 use recogem_version::{self as version, Blob, Content, layout};
 use sha2::{Digest as _, Sha256};
+
+/// Turns "no such file" into `None`.
+pub(crate) fn found<T>(result: io::Result<T>) -> io::Result<Option<T>> {
+    match result {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
+        result => result.map(Some),
+    }
+}
 
 pub(crate) fn written(path: &Path) -> Option<SystemTime> {
     path.metadata().and_then(|about| about.modified()).ok()

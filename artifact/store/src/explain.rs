@@ -14,6 +14,7 @@ use crate::http::WrongRegion;
 const METADATA_PATHS: [&str; 4] =
     ["/latest/api/token", "/latest/meta-data/", "/computeMetadata/", "/metadata/identity/"];
 const NO_BUCKET: [&str; 2] = ["NoSuchBucket", "ContainerNotFound"];
+const OTHER_REGION: &str = "the bucket is in another region; set AWS_REGION to its own";
 
 /// An answer with a status other than success.
 pub(crate) struct Refusal {
@@ -70,8 +71,6 @@ impl Refusal {
         )
     }
 }
-
-const OTHER_REGION: &str = "the bucket is in another region; set AWS_REGION to its own";
 
 pub(crate) fn explain(error: &object_store::Error) -> String {
     let causes = || successors(Some(error as &(dyn Error + 'static)), |&cause| cause.source());

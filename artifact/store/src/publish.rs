@@ -63,15 +63,7 @@ impl Store {
     /// again does no harm.
     pub async fn publish(&self, draft: &Draft, channel: Option<&str>) -> Result<Published> {
         channel.map_or(Ok(()), check_name).map_err(Error::Usage)?;
-        self.publish_to(draft, channel.map_or(Target::NoChannel, Target::Channel)).await
-    }
-
-    /// Publishes a version only if its channel is still at `head`.
-    pub async fn publish_after(&self, draft: &Draft, head: &Head) -> Result<Published> {
-        self.publish_to(draft, Target::After(head)).await
-    }
-
-    async fn publish_to(&self, draft: &Draft, target: Target<'_>) -> Result<Published> {
+        let target = channel.map_or(Target::NoChannel, Target::Channel);
         let upload = Box::pin(self.upload(draft)).await?;
         let published = Box::pin(upload.commit(draft, Lineage::default(), target)).await;
         upload.release().await;

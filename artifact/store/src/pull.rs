@@ -1,6 +1,10 @@
 //! A version's way from the store into a local folder, and from there into memory.
 
-use std::{collections::BTreeSet, path::Path, sync::Arc};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    path::Path,
+    sync::Arc,
+};
 
 use bytes::Bytes;
 use futures::{StreamExt, TryStreamExt, future::OptionFuture, stream};
@@ -13,8 +17,14 @@ use crate::{
     volume::{Volume, is_whole},
 };
 
-/// A manifest, parsed and as it is stored.
-type Stored = (Manifest, Bytes);
+/// What the manifests of a [`Pair`] say.
+pub(crate) struct Manifests {
+    pub model: Manifest,
+    /// The blobs that the pair needs, and what to call each in a message.
+    pub blobs: BTreeMap<Blob, String>,
+    /// The one or two manifests as they are stored.
+    pub stored: Vec<(Digest, Bytes)>,
+}
 
 impl Store {
     /// Pulls a version or a pair into `cache` and opens it. Nothing that is done to the store
@@ -48,17 +58,17 @@ impl Store {
         Ok(version)
     }
 
-    /// The manifests of a pair's model, and of its catalog if that is another version's.
-    pub(crate) async fn manifests(&self, pair: Pair) -> Result<(Stored, Option<Stored>)> {
+    pub(crate) async fn manifests(&self, pair: Pair) -> Result<Manifests> {
         let other = OptionFuture::from(pair.catalog.map(|digest| self.manifest(digest)));
         let (model, other) = futures::join!(self.manifest(pair.model), other);
-        Ok((model?, other.transpose()?))
+        let ((model, bytes), (other, other_bytes)) = (model?, other.transpose()?.unzip());
+        let stored = [(pair.model, bytes)].into_iter().chain(pair.catalog.zip(other_bytes));
+        Ok(Manifests { blobs: model.blobs_with(other.as_ref()), model, stored: stored.collect() })
     }
 
     /// The blobs that a pull of `pair` leaves in a folder.
     pub async fn blobs(&self, pair: Pair) -> Result<BTreeSet<Blob>> {
-        let ((model, _), other) = self.manifests(pair).await?;
-        Ok(model.blobs_with(other.as_ref().map(|(manifest, _)| manifest)).into_keys().collect())
+        Ok(self.manifests(pair).await?.blobs.into_keys().collect())
     }
 
     /// Brings a version or a pair, and its compiled engines, into `folder`, with the manifests
@@ -68,11 +78,7 @@ impl Store {
     /// Returns the blobs that it hashed, which is all but those that are as a pull left them.
     pub async fn pull(&self, pair: impl Into<Pair>, folder: &Path) -> Result<BTreeSet<Blob>> {
         let pair = pair.into();
-        let ((manifest, bytes), other) = self.manifests(pair).await?;
-        let blobs = manifest.blobs_with(other.as_ref().map(|(manifest, _)| manifest));
-        let mut stored = vec![(pair.model, bytes)];
-        stored.extend(pair.catalog.zip(other.map(|(_, bytes)| bytes)));
-
+        let Manifests { model, blobs, stored } = self.manifests(pair).await?;
         let (volume, local, begun) =
             (&Volume::open(folder).await?, folder.to_owned(), stored.clone());
         let begin = move |volume: &Volume| {
@@ -90,7 +96,7 @@ impl Store {
         }
         let hashed: Vec<_> =
             stream::iter(pulls).buffer_unordered(BLOBS_AT_ONCE).try_collect().await?;
-        self.pull_engines(manifest.contract.digest, volume).await?;
+        self.pull_engines(model.contract.digest, volume).await?;
         let verified = self.verified.clone();
         let end = move |volume: &Volume| {
             verified.lock().retain(|path, _| path.exists());
@@ -130,7 +136,8 @@ impl Store {
         Ok(hashed)
     }
 
-    /// False if the blob has to be looked for again.
+    /// Returns false if the caller must look for the blob again: another pull has placed it, or a
+    /// resumed download turned out damaged.
     async fn download(
         &self,
         blob: Blob,

@@ -14,7 +14,7 @@ use futures::{StreamExt, stream};
 use recogem_version::{Error, MAX_DOCUMENT, Manifest, Pair, Version, layout};
 use tempfile::TempDir;
 
-use crate::{BLOBS_AT_ONCE, Result, Store, blocking};
+use crate::{BLOBS_AT_ONCE, Result, Store, blocking, pull::Manifests};
 
 impl Store {
     /// Copies what it takes to open `pair` beside the versions in `held`, from the folder `store`
@@ -26,16 +26,16 @@ impl Store {
         cache: &Path,
         held: &[Version],
     ) -> Result<TempDir> {
-        let ((manifest, _), other) = self.manifests(pair).await?;
-        let Manifest { graph, policy, contract, .. } = manifest;
-        let blobs = manifest.blobs_with(other.as_ref().map(|(manifest, _)| manifest)).into_keys();
-        let blobs = blobs.filter(|blob| {
+        let Manifests { model, blobs, stored } = self.manifests(pair).await?;
+        let Manifest { graph, policy, contract, .. } = model;
+        let blobs = blobs.into_keys().filter(|blob| {
             [graph, policy, contract].contains(blob) || !held.iter().any(|v| v.holds(blob))
         });
-        let manifests = [pair.model].into_iter().chain(pair.catalog);
         // Each file's path, the most bytes that it should have, and whether it is needed.
         let mut files: Vec<_> = blobs.map(|b| (layout::blob(b.digest), b.size, true)).collect();
-        files.extend(manifests.map(|digest| (layout::manifest(digest), MAX_DOCUMENT, true)));
+        files.extend(
+            stored.iter().map(|(digest, _)| (layout::manifest(*digest), MAX_DOCUMENT, true)),
+        );
         let engines = self.trusted_engines(contract.digest).await?.into_values();
         files.extend(engines.map(|path| (path, MAX_DOCUMENT, false)));
 

@@ -25,7 +25,10 @@ use recogem_contract::Digest;
 use recogem_version::{Blob, Content, Error, Manifest, Pair, layout};
 use sha2::{Digest as _, Sha256};
 
-use crate::{blocking, disk::hash};
+use crate::{
+    blocking,
+    disk::{found, hash},
+};
 
 /// Deletes from a folder of pulled versions whatever the versions in `keep` do not need, be they
 /// whole or half pulled. It is not for a store, where builds may be under way.
@@ -115,7 +118,9 @@ impl Volume {
     /// Marks a version as pulled.
     pub fn end(&self, digest: Digest, manifest: &[u8]) -> Result<(), Error> {
         self.put(&layout::manifest(digest), digest, manifest)?;
-        removed(fs::remove_file(self.partial(digest))).map_err(Error::at(self.partial(digest)))
+        // Another pull of the same version may have removed the mark first.
+        let mark = self.partial(digest);
+        found(fs::remove_file(&mark)).map(drop).map_err(Error::at(mark))
     }
 
     /// Opens a partial blob, which may be new, once no other pull is writing it. `None` if another
@@ -169,7 +174,7 @@ impl Volume {
             let remove = if part == layout::ENGINES { fs::remove_dir_all } else { fs::remove_file };
             for (path, digest) in layout::entries(&self.folder.join(part))? {
                 if !needed.contains(&digest) {
-                    removed(remove(path.clone())).map_err(Error::at(path))?;
+                    found(remove(path.clone())).map_err(Error::at(path))?;
                 }
             }
         }
@@ -180,10 +185,4 @@ impl Volume {
 fn place(written: &Path, path: PathBuf) -> Result<(), Error> {
     let parent = path.parent().map_or(Ok(()), fs::create_dir_all);
     parent.and_then(|()| fs::rename(written, &path)).map_err(Error::at(path))
-}
-
-/// Another pull may have moved or removed the file first.
-fn removed(result: io::Result<()>) -> io::Result<()> {
-    result
-        .or_else(|error| if error.kind() == io::ErrorKind::NotFound { Ok(()) } else { Err(error) })
 }

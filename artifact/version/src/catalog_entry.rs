@@ -15,7 +15,7 @@ const UPDATE: &str = "update.";
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct CatalogEntry {
-    /// This and `available` count the updates in.
+    /// How many items there are once the updates are applied. The same holds for `available`.
     pub items: usize,
     pub available: usize,
     pub levels: usize,
@@ -93,8 +93,8 @@ impl CatalogEntry {
             .map_err(|why| Part::Catalog.error(why))
     }
 
-    /// The parts that are not updates.
-    fn arrays(&self) -> impl Iterator<Item = (&String, &Blob)> {
+    /// The parts that the last full build wrote, which is all but the updates.
+    pub fn arrays(&self) -> impl Iterator<Item = (&String, &Blob)> {
         self.parts.iter().filter(|(name, _)| !name.starts_with(UPDATE))
     }
 

@@ -31,7 +31,8 @@ fn error_in(flow: &Flow, key: &str, why: impl std::fmt::Display) -> String {
     }
 }
 
-/// What the manifest alone can tell.
+/// Checks that each column which the policy uses is there, and is of a kind that suits the use.
+/// The manifest alone can tell.
 pub(crate) fn check_named(contract: &Contract, schema: &Schema) -> Result<(), String> {
     for flow in &contract.flows {
         for Use { key, column, needs_numbers, takes_lists } in uses(flow) {
@@ -50,8 +51,8 @@ pub(crate) fn check_named(contract: &Contract, schema: &Schema) -> Result<(), St
     Ok(())
 }
 
-/// What takes the catalog itself. A profile's filter may leave nothing, as one for a sale does
-/// between sales, but the default's may not.
+/// Checks the policy's filters and boosts against the columns' values. A profile's filter may leave
+/// nothing, as one for a sale does between sales, but the default's may not.
 pub(crate) fn check_values(contract: &Contract, catalog: &Catalog) -> Result<(), String> {
     for flow in &contract.flows {
         let selection =

@@ -1,7 +1,7 @@
 //! Reading versions from a local folder that only recogem writes to.
 
 use std::{
-    fs::File,
+    fs::{self, File},
     path::{Path, PathBuf},
 };
 
@@ -10,6 +10,14 @@ use memmap2::Mmap;
 use recogem_contract::Digest;
 
 use crate::{Blob, Documents, Error, Manifest, layout};
+
+impl Manifest {
+    /// Reads a version's manifest from a local folder.
+    pub fn read(folder: &Path, digest: Digest) -> Result<Self, Error> {
+        let path = folder.join(layout::manifest(digest));
+        Self::parse(digest, &fs::read(&path).map_err(Error::at(path))?)
+    }
+}
 
 /// Maps a file. The mapping outlives the file's name, so pruning never disturbs a live version.
 #[expect(unsafe_code)]

@@ -86,7 +86,7 @@ fn check_sid_layout(
 }
 
 impl Outline {
-    /// What a catalog's entry in a manifest shows of whether it suits this model.
+    /// Checks that a catalog suits this model, as far as its entry in a manifest shows.
     pub(crate) fn check_entry(&self, entry: &CatalogEntry) -> Result<(), Error> {
         check_sid_layout(entry, &self.manifest, &self.plan.contract)
             .and_then(|()| columns::check_named(&self.plan.contract, &entry.columns))

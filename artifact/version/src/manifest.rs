@@ -14,7 +14,7 @@ pub const MAX_DOCUMENT: u64 = 256 << 20;
 /// Most bytes of a whole version.
 const MAX_VERSION: u64 = 4 << 40;
 
-/// It holds no time or host, so the same inputs give the same digest.
+/// Lists a version's blobs. It holds no time or host, so the same inputs give the same digest.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Manifest {
@@ -107,6 +107,28 @@ impl Manifest {
             (blob, name.map_or_else(|| what.into(), |name| format!("{what} `{name}`")))
         };
         self.uses().map(named).collect()
+    }
+
+    /// Whether the two versions differ at most in their names and catalogs.
+    pub fn same_model(&self, other: &Self) -> bool {
+        (self.graph, self.policy, self.tokenizer) == (other.graph, other.policy, other.tokenizer)
+            && self.weights == other.weights
+    }
+
+    /// The blobs that this model needs when it is paired with the catalog of `other`, and what to
+    /// call each in a message. Of `other`, those are the catalog's alone.
+    pub fn blobs_with(&self, other: Option<&Self>) -> BTreeMap<Blob, String> {
+        let mut blobs = other.map(Self::catalog_blobs).unwrap_or_default();
+        blobs.append(&mut self.blobs());
+        blobs
+    }
+
+    /// The blobs of its catalog, and what to call each in a message.
+    pub fn catalog_blobs(&self) -> BTreeMap<Blob, String> {
+        let parts = self.catalog.parts.iter();
+        parts
+            .map(|(name, blob)| (*blob, format!("catalog part `{name}` of {}", self.name)))
+            .collect()
     }
 
     /// The digests of all blobs, some perhaps twice.

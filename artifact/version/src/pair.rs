@@ -1,10 +1,8 @@
 //! The name of what a server serves: one version's model, perhaps with another version's catalog.
 
-use std::{collections::BTreeMap, fmt, fs, path::Path, str::FromStr};
+use std::{fmt, str::FromStr};
 
 use recogem_contract::Digest;
-
-use crate::{Blob, Error, Manifest, layout};
 
 /// The model of one published version, and the catalog of the same one or of another.
 ///
@@ -48,35 +46,6 @@ impl FromStr for Pair {
     fn from_str(text: &str) -> Result<Self, String> {
         let (model, catalog) = text.split_once('+').unwrap_or((text, text));
         Ok(Self::new(model.parse()?, catalog.parse()?))
-    }
-}
-
-impl Manifest {
-    /// Reads a version's manifest from a local folder.
-    pub fn read(folder: &Path, digest: Digest) -> Result<Self, Error> {
-        let path = folder.join(layout::manifest(digest));
-        Self::parse(digest, &fs::read(&path).map_err(Error::at(path))?)
-    }
-
-    /// Whether the two versions differ at most in their names and catalogs.
-    pub fn same_model(&self, other: &Self) -> bool {
-        (self.graph, self.policy, self.tokenizer) == (other.graph, other.policy, other.tokenizer)
-            && self.weights == other.weights
-    }
-
-    /// The blobs that this model needs when it is paired with the catalog of `other`, and what to
-    /// call each in a message. Of `other`, those are the catalog's alone.
-    pub fn blobs_with(&self, other: Option<&Self>) -> BTreeMap<Blob, String> {
-        let mut blobs = other.map(Self::catalog_blobs).unwrap_or_default();
-        blobs.append(&mut self.blobs());
-        blobs
-    }
-
-    pub fn catalog_blobs(&self) -> BTreeMap<Blob, String> {
-        let parts = self.catalog.parts.iter();
-        parts
-            .map(|(name, blob)| (*blob, format!("catalog part `{name}` of {}", self.name)))
-            .collect()
     }
 }
 

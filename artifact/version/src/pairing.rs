@@ -13,7 +13,8 @@ const SAMPLE: usize = 20_000;
 
 /// Whether `newer`, the catalog of `other`, comes from the same quantizer as the model's `own`.
 pub fn same_sids(model: &Manifest, own: &Catalog, other: &Manifest, newer: &Catalog) -> bool {
-    // Then the publisher has vouched for it, and the gate has refused labels that differ.
+    // A catalog that was published with these weights fits them. If both have a `sid_space`, the
+    // gate has compared the two.
     if model.weights == other.weights
         || model.sid_space.is_some() && other.catalog.sid_space.is_some()
     {

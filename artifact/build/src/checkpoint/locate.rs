@@ -51,7 +51,8 @@ pub(super) fn locate(saved: &Tensors, graph: &Graph, globs: &[String]) -> Result
     let Some(prefix) = best_prefix(&all, &wanted)? else {
         ensure!(!saved.is_empty(), "the checkpoint has no tensors");
         bail!(
-            "the checkpoint has no tensor of the model's, such as `{}`, under any prefix. It has {}",
+            "the checkpoint has no tensor of the model's, such as `{}`, under any prefix. It has \
+             {}",
             graph.weights.keys().next().map_or("", String::as_str),
             listed(by_likelihood(saved))
         );

@@ -94,7 +94,7 @@ pub(super) fn counted(policy: &Policy, vocabulary: usize) -> Result<Vec<Level>> 
     given.iter().enumerate().map(level).collect()
 }
 
-/// At least three.
+/// Three or more SIDs that together have every code which has a token.
 pub(super) fn sids_with_every_code(levels: &[Level]) -> Vec<Vec<u32>> {
     let spelt = |level: &Level| -> Vec<u32> {
         (0..level.codes as u32).filter(|&code| level.token(code) != NO_TOKEN).collect()

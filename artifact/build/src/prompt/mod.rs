@@ -101,7 +101,8 @@ impl Prompted {
     }
 }
 
-/// The template of any other prompt, and the most tokens in a request.
+/// The template of a prompt with slots, messages or profiles of its own, and the most tokens that a
+/// request may have.
 fn scripted(
     graph: &Graph,
     policy: &Policy,

@@ -5,7 +5,7 @@ use recogem_contract::Digest;
 use recogem_store::{Entry, Lineage, Store};
 use recogem_version::{Blob, Documents, Draft, Manifest, Outline, gate, same_sids};
 
-use crate::{CatalogUse, Recipe, base::read_catalog, guards};
+use crate::{CatalogUse, Recipe, base::fetch_catalog, guards};
 
 /// The base of a build. A channel may pair one version's model with another's catalog.
 pub(super) struct Start {
@@ -155,7 +155,7 @@ impl Start {
             return Ok(true);
         }
         let (theirs, ours) =
-            (read_catalog(store, &new.catalog).await?, read_catalog(store, &ours.catalog).await?);
+            (fetch_catalog(store, &new.catalog).await?, fetch_catalog(store, &ours.catalog).await?);
         Ok(guards::check_continuity(&theirs, &ours).is_ok())
     }
 }
@@ -183,8 +183,8 @@ async fn combine(store: &Store, model: &Outline, other: Digest) -> Result<Option
         ..store.documents(model.digest).await?
     };
     let Ok(both) = gate(Digest::of(&documents.manifest), &documents) else { return Ok(None) };
-    let own = read_catalog(store, &model.manifest.catalog).await?;
-    let newer = read_catalog(store, &other.catalog).await?;
+    let own = fetch_catalog(store, &model.manifest.catalog).await?;
+    let newer = fetch_catalog(store, &other.catalog).await?;
     model.check_catalog(&own)?;
     let fits =
         both.check_catalog(&newer).is_ok() && same_sids(&model.manifest, &own, &other, &newer);

@@ -7,11 +7,11 @@ use std::collections::HashSet;
 use anyhow::Result;
 use recogem_catalog::{Catalog, Listing};
 use recogem_store::Store;
-use recogem_version::{Blob, CatalogEntry, Draft};
+use recogem_version::{CatalogEntry, Draft};
 
 use crate::{
     Recipe, Update,
-    base::{read_base, read_catalog},
+    base::{fetch_catalog, read_base},
 };
 
 /// `draft`, which was built from `listing`, without the items that have been withdrawn between the
@@ -47,21 +47,15 @@ async fn withdrawn_between(
     if old.parts == new.parts {
         return Ok(HashSet::new());
     }
-    if full_build(old) == full_build(new) {
+    if old.arrays().eq(new.arrays()) {
         let (before, after) = (withdrawn_by_updates(store, old), withdrawn_by_updates(store, new));
         return Ok(&after.await? - &before.await?);
     }
-    let (old, new) = (read_catalog(store, old).await?, read_catalog(store, new).await?);
+    let (old, new) = (fetch_catalog(store, old).await?, fetch_catalog(store, new).await?);
     [&old, &new].into_iter().try_for_each(Catalog::check_structure)?;
     let served = (0..old.len() as u32).filter(|&item| old.rank(item).is_some());
     let gone = |id: &&str| new.find(id).and_then(|item| new.rank(item)).is_none();
     Ok(served.map(|item| old.id(item)).filter(gone).map(String::from).collect())
-}
-
-/// A catalog's parts, but for its updates.
-fn full_build(entry: &CatalogEntry) -> Vec<(&String, &Blob)> {
-    let updates: Vec<_> = (0..entry.updates.len()).map(CatalogEntry::update_part).collect();
-    entry.parts.iter().filter(|(name, _)| !updates.contains(name)).collect()
 }
 
 /// The items whose newest update says that they are unavailable. It reads only the updates.

@@ -166,7 +166,8 @@ fn check_kinds(old: &Schema, new: &Schema) -> Result<()> {
     for (old, new) in old.kept.iter().zip(&new.kept) {
         ensure!(
             old.kind == new.kind && (old.list || !new.list),
-            "`{}` holds {old} in the catalog, but {} in the update. To change that, pass the whole --catalog",
+            "`{}` holds {old} in the catalog, but {} in the update. To change that, pass the \
+             whole --catalog",
             old.name,
             new.explained()
         );

@@ -56,7 +56,7 @@ pub async fn behaves(store: &Store) {
     let head = store.head("prod").await.unwrap();
     let rivals: Vec<_> = (0..8).map(|n| draft(&format!("rival-{n}"), n)).collect();
     let results =
-        futures::future::join_all(rivals.iter().map(|d| store.publish_after(d, &head))).await;
+        futures::future::join_all(rivals.iter().map(|d| publish_after(store, d, &head))).await;
     let (won, lost): (Vec<_>, Vec<_>) = results.into_iter().partition(Result::is_ok);
     assert!(won.len() == 1 && lost.iter().all(|r| matches!(r, Err(Error::Moved(_)))), "{lost:?}");
 

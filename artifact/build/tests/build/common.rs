@@ -4,12 +4,13 @@ use std::{
     fs,
     path::{Path, PathBuf},
     sync::Arc,
+    time::{Duration, SystemTime},
 };
 
 use object_store::memory::InMemory;
 use recogem_build::{Checkpoint, Draft, Listing, build};
 use recogem_contract::{Digest, Dtype, Policy, Tensor, Weights};
-use recogem_store::{Reference, Store};
+use recogem_store::{Head, Lineage, Published, Reference, Store, Target};
 use recogem_version::Version;
 use serde_json::{Value, json};
 use tempfile::TempDir;
@@ -88,6 +89,18 @@ pub fn channel(name: &str) -> Reference {
     Reference::Channel(name.into())
 }
 
+/// Publishes a version only if its channel is still at `head`.
+pub async fn publish_after(
+    store: &Store,
+    draft: &Draft,
+    head: &Head,
+) -> Result<Published, recogem_store::Error> {
+    let upload = store.upload(draft).await?;
+    let published = upload.commit(draft, Lineage::default(), Target::After(head)).await;
+    upload.release().await;
+    published
+}
+
 /// Pulls a version as a new pod would.
 pub async fn fetch(store: &Store, reference: &Reference) -> Result<Version, recogem_store::Error> {
     store.load(store.resolve(reference).await?.digest, TempDir::new().unwrap().path()).await
@@ -101,6 +114,25 @@ pub fn copy_files(from: &Path, to: &Path) {
     for entry in fs::read_dir(from).unwrap().map(Result::unwrap) {
         fs::write(to.join(entry.file_name()), fs::read(entry.path()).unwrap()).unwrap();
     }
+}
+
+/// A copy of a store whose files all look two days old, so that its claims and marks have expired.
+pub fn aged_copy(store: &Path) -> TempDir {
+    let (copy, mut folders) = (TempDir::new().unwrap(), vec![PathBuf::new()]);
+    while let Some(folder) = folders.pop() {
+        fs::create_dir_all(copy.path().join(&folder)).unwrap();
+        for entry in fs::read_dir(store.join(&folder)).unwrap().map(Result::unwrap) {
+            let path = folder.join(entry.file_name());
+            if entry.path().is_dir() {
+                folders.push(path);
+                continue;
+            }
+            fs::copy(entry.path(), copy.path().join(&path)).unwrap();
+            let written = SystemTime::now() - Duration::from_hours(48);
+            fs::File::open(copy.path().join(path)).unwrap().set_modified(written).unwrap();
+        }
+    }
+    copy
 }
 
 #[track_caller]

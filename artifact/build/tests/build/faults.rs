@@ -27,11 +27,11 @@ async fn a_publisher_killed_at_any_request_leaves_nothing_half_made() {
                 ready(if made < survives { Ok(()) } else { faulty::failure() })
             });
             let published = match follows_channel {
-                true => dying.publish_after(&v2, &store.head("prod").await.unwrap()).await,
+                true => publish_after(&dying, &v2, &store.head("prod").await.unwrap()).await,
                 false => dying.publish(&v2, Some("prod")).await,
             };
             let served = fetch(&store, &prod).await.unwrap().name;
-            store.publish_after(&v3, &store.head("prod").await.unwrap()).await.unwrap();
+            publish_after(&store, &v3, &store.head("prod").await.unwrap()).await.unwrap();
             assert_eq!(fetch(&store, &prod).await.unwrap().name, "v3");
             let names = names(&store).await;
             assert!(names.contains(&served));

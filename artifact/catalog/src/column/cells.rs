@@ -91,7 +91,8 @@ impl Cells {
         if wanted.takes_lists() == Some(false) {
             let (list, single) = (wanted.flag("list"), wanted.flag("single"));
             return Err(format!(
-                "it had one value for each item, and {text:.60} looks like a list. Declare {list} or {single}"
+                "it had one value for each item, and {text:.60} looks like a list. Declare {list} \
+                 or {single}"
             ));
         }
         self.list = true;

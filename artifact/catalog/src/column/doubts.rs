@@ -147,7 +147,8 @@ pub(super) fn check_dates(numbers: &[f64], wanted: &Wanted) -> Result<(), Refusa
     Err((
         at,
         format!(
-            "has {most}, which may be a date. Declare {date} if it is one, or else {number} or {text}"
+            "has {most}, which may be a date. Declare {date} if it is one, or else {number} or \
+             {text}"
         ),
     ))
 }

@@ -73,7 +73,8 @@ fn booleans_or_text<'a>(
                 let (word, boolean, text) =
                     (words[odd], wanted.flag("boolean"), wanted.flag("text"));
                 let why = format!(
-                    "has {word:?} among booleans. Mend or empty the cell, or declare {boolean} for mixed spellings, or {text}"
+                    "has {word:?} among booleans. Mend or empty the cell, or declare {boolean} \
+                     for mixed spellings, or {text}"
                 );
                 return Err((odd, why));
             }

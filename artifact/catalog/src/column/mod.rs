@@ -14,7 +14,6 @@ mod invert;
 mod kind;
 mod order;
 mod schema;
-mod set;
 mod sets;
 mod text;
 mod update;
@@ -33,7 +32,7 @@ pub(crate) use gather::Gathered;
 use recogem_contract::{BoostTable, Trie, Words};
 pub(crate) use schema::key;
 pub use schema::{ColumnInfo, Kind, Schema};
-use set::{Cut, Set};
+use sets::{Cut, Set};
 
 use crate::{Error, ids::Ids, parts::CatalogParts};
 
@@ -70,7 +69,7 @@ pub struct Column {
     trie: Trie,
     cuts: OnceLock<Vec<Cut>>,
     codes: OnceLock<Vec<u32>>,
-    /// By `lowest`.
+    /// The tables that favour high values and low ones.
     boost_tables: [OnceLock<Arc<BoostTable>>; 2],
 }
 

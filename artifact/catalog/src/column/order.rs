@@ -7,7 +7,7 @@ use recogem_contract::BoostTable;
 use super::Column;
 
 impl Column {
-    /// The largest size of a number.
+    /// The largest absolute value among its numbers.
     pub fn magnitude(&self) -> f64 {
         let ends = self.numbers().first().into_iter().chain(self.numbers().last());
         ends.fold(0.0, |most, raw| f64::from_le_bytes(*raw).abs().max(most))

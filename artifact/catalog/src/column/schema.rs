@@ -24,7 +24,7 @@ pub struct Schema {
     /// The names that the file's columns were read under, for the next file to inherit.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub renamed: BTreeMap<String, String>,
-    /// Whether IDs were taken as written, likewise.
+    /// Whether IDs were taken as written. The next file inherits this too.
     #[serde(default, skip_serializing_if = "is_false")]
     pub exact_ids: bool,
 }

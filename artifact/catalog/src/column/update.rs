@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use bytes::Bytes;
 
-use super::{Column, ColumnInfo, Kind, PARTS, part_name, set::Set};
+use super::{Column, ColumnInfo, Kind, PARTS, part_name, sets::Set};
 use crate::{NO_RANK, moves::Moves, parts::bytes};
 
 impl Column {

@@ -47,7 +47,8 @@ pub(super) fn read(
             };
             if quotes.is_none() && written.split(['\n', '\r']).skip(1).any(is_row) {
                 let why = format!(
-                    "a quoted cell runs on over lines that look like rows. {QUOTING}. If it is one cell, pass --quotes double"
+                    "a quoted cell runs on over lines that look like rows. {QUOTING}. If it is \
+                     one cell, pass --quotes double"
                 );
                 return Err(listing.at(line, why));
             }

@@ -48,7 +48,8 @@ impl IdParser {
         first.get_or_insert_with(|| text.into());
         match (&self.whole, &self.fractional) {
             (Some(whole), Some(fractional)) => refuse(&format!(
-                "is unclear: {whole:?} looks like a float, and {fractional:?} does not. Mend the file"
+                "is unclear: {whole:?} looks like a float, and {fractional:?} does not. Mend the \
+                 file"
             )),
             _ if !is_whole => Ok(text),
             _ if whole.parse::<i64>().is_ok_and(|id| id.unsigned_abs() < EXACT_BELOW) => Ok(whole),

@@ -79,7 +79,8 @@ impl Layout {
             if role != Role::Code(levels.len()) {
                 let (name, level) = (names[at], levels.len());
                 let why = format!(
-                    "there is a column `{name}`, but no `sid_{level}`; number the levels from 0, with --rename if need be"
+                    "there is a column `{name}`, but no `sid_{level}`; number the levels from 0, \
+                     with --rename if need be"
                 );
                 return Err(why.into());
             }

@@ -3,8 +3,10 @@
 
 use std::collections::BTreeMap;
 
-use crate::ReadOptions;
-use crate::column::{Format, Wanted, key};
+use crate::{
+    ReadOptions,
+    column::{Format, Wanted, key},
+};
 
 /// Most names that are remembered, and most that a message lists.
 const REMEMBERED: usize = 1024;

@@ -17,7 +17,7 @@ pub use read::Reader;
 use tokio::runtime::Handle;
 pub use write::{Writer, unfinished};
 
-use crate::Store;
+use crate::{Store, disk::found};
 
 /// Where a file or a folder is, or may come to be.
 #[derive(Clone)]
@@ -204,12 +204,5 @@ impl Place {
 impl fmt::Display for Place {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         f.write_str(&self.url)
-    }
-}
-
-fn found<T>(result: io::Result<T>) -> io::Result<Option<T>> {
-    match result {
-        Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
-        result => result.map(Some),
     }
 }

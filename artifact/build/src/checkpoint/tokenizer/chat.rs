@@ -5,11 +5,11 @@ use std::{collections::BTreeMap, path::Path};
 use anyhow::{Context, Result};
 use recogem_version::{SavedChat, Tokenizer};
 use serde_json::{
-    Map, Value,
+    Value,
     value::{RawValue, to_raw_value},
 };
 
-use super::CONFIG;
+use super::{CONFIG, config_with_roles};
 use crate::checkpoint::files::{json, optional};
 
 const FILE: &str = "chat_template.jinja";
@@ -21,13 +21,7 @@ const KEY: &str = "chat_template";
 pub(super) fn add(folders: &[&Path], folder: &Path, tokenizer: Vec<u8>) -> Result<Vec<u8>> {
     let source = folders.iter().find_map(|folder| source(folder).transpose()).transpose()?;
     let Some(source) = source else { return Ok(tokenizer) };
-    let mut config: Map<String, Value> = json(&folder.join(CONFIG))?.unwrap_or_default();
-    // As in transformers, the older file counts only without that key.
-    if !config.contains_key("added_tokens_decoder") {
-        config.extend(
-            json::<Map<_, _>>(&folder.join("special_tokens_map.json"))?.unwrap_or_default(),
-        );
-    }
+    let config = config_with_roles(folder)?;
     let extra = config.get("extra_special_tokens").and_then(Value::as_object).into_iter().flatten();
     let named = config.iter().filter(|(name, _)| name.ends_with("_token")).chain(extra);
     let tokens = named.filter_map(|(name, token)| {

@@ -14,7 +14,7 @@ use recogem_version::Tokenizer;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, value::RawValue};
 
-use super::CONFIG;
+use super::{CONFIG, LISTED_TOKENS, config_with_roles};
 use crate::checkpoint::files::json;
 
 /// The keys that name special tokens, in the order in which transformers adds those.
@@ -37,14 +37,10 @@ const RESAVE: &str = "Load the tokenizer as the model was trained with it, and s
 
 /// `saved` is the folder's `tokenizer.json`.
 pub(super) fn complete(folder: &Path, saved: Vec<u8>) -> Result<Vec<u8>> {
-    let config: Map<String, Value> = json(&folder.join(CONFIG))?.unwrap_or_default();
-    let (mut config, mut source) = (Value::Object(config), CONFIG);
-    let listed: BTreeMap<u32, Added> = match config.get("added_tokens_decoder") {
+    let (config, mut source) = (Value::Object(config_with_roles(folder)?), CONFIG);
+    let listed: BTreeMap<u32, Added> = match config.get(LISTED_TOKENS) {
         Some(tokens) => BTreeMap::deserialize(tokens).context(CONFIG)?,
-        // The two older files count only without that key.
         None => {
-            let roles: Option<Map<_, _>> = json(&folder.join("special_tokens_map.json"))?;
-            roles.into_iter().flatten().for_each(|(role, token)| config[role] = token);
             source = "added_tokens.json";
             let ids: Option<BTreeMap<String, u32>> = json(&folder.join(source))?;
             ids.into_iter().flatten().map(|(content, id)| (id, Added::new(content))).collect()

@@ -12,11 +12,14 @@ use std::path::Path;
 
 use anyhow::{Context, Result};
 use bytes::Bytes;
+use serde_json::{Map, Value};
 
 use self::sentencepiece::Model;
-use super::files::optional;
+use super::files::{json, optional};
 
 const CONFIG: &str = "tokenizer_config.json";
+/// The key of [`CONFIG`] that lists the added tokens, in place of two older files.
+const LISTED_TOKENS: &str = "added_tokens_decoder";
 /// The files that hold a vocabulary, in order of preference.
 const FILES: [&str; 6] =
     ["tokenizer.json", "spiece.model", "tokenizer.model", "vocab.json", "merges.txt", "vocab.txt"];
@@ -28,6 +31,17 @@ pub(super) struct Found {
     /// `None` if they are of a class that is not read.
     pub json: Option<Bytes>,
     pub note: Option<&'static str>,
+}
+
+/// A folder's `tokenizer_config.json`. As in transformers, the older `special_tokens_map.json` is
+/// merged into it unless it has the key [`LISTED_TOKENS`].
+fn config_with_roles(folder: &Path) -> Result<Map<String, Value>> {
+    let mut config: Map<_, _> = json(&folder.join(CONFIG))?.unwrap_or_default();
+    if !config.contains_key(LISTED_TOKENS) {
+        let roles: Option<Map<_, _>> = json(&folder.join("special_tokens_map.json"))?;
+        config.extend(roles.unwrap_or_default());
+    }
+    Ok(config)
 }
 
 /// The tokenizer in the first of `folders` that has one. `model_type` settles the class of a slow

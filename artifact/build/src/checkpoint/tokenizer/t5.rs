@@ -23,7 +23,8 @@ pub(super) fn convert(model: &Model, config: &Config) -> Result<Value> {
     let sentinels = (0..config.extra_ids.unwrap_or(100).min(1 << 20)).rev();
     let sentinels = (size..).zip(sentinels.map(|n| Added::special(&format!("<extra_id_{n}>"))));
     let mut tokens = config.added(model.whole_pieces().chain(sentinels).collect());
-    // These flags change no ID, as spaces are stripped at each cut, but they would change digests.
+    // These flags change no ID, as spaces are stripped at each cut. They are cleared so that a
+    // folder gives the tokenizer, and so the digest, that it gives in release 0.1.
     let listed = config.added_tokens_decoder.as_ref();
     for token in tokens.values_mut() {
         token.special = false;

@@ -35,7 +35,8 @@ struct Gap {
     has_text: bool,
 }
 
-/// The IDs of the gaps so far, by their words and their neighbours' flags. Lists repeat theirs.
+/// The IDs of the gaps so far, by their neighbours' flags and their words. A list has the same gaps
+/// around each item, and they are encoded once.
 type Encoded = HashMap<[Option<[bool; 4]>; 2], HashMap<String, Vec<u32>>>;
 
 impl Speller {
