@@ -20,6 +20,7 @@ mod minio;
 mod network;
 mod prompts;
 mod races;
+mod release_0_2;
 mod signing;
 mod slots;
 mod transfers;

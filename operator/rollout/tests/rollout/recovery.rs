@@ -1,4 +1,4 @@
-//! A status that is restored, lost, inherited, or written by release 0.1.
+//! A status that is restored, lost, inherited, or written by an earlier release.
 
 use std::sync::Arc;
 
@@ -84,4 +84,17 @@ fn a_canary_of_the_first_release_carries_on() {
     assert!(story.state().block(&version("fatal")).is_some());
     assert_eq!(story.command(Verb::Undo), "w2+w3.a");
     assert_eq!(story.command(Verb::Undo), "w1+w3.a");
+}
+
+/// It was written during a canary, while a new catalog was being staged for both models.
+#[test]
+fn a_status_of_release_0_2_loses_no_field_and_carries_on() {
+    let text = include_str!("state-0.2.json");
+    let status: State = serde_json::from_str(text).unwrap();
+    assert_eq!(json!(status), serde_json::from_str::<Value>(text).unwrap());
+    let mut story = Story::new(&[(10, None)]);
+    story.world = World { status: Arc::new(status), ..World::default() };
+    assert_eq!(story.want("w5.b"), "w3+w5.b, 10% w5.b");
+    assert_eq!(story.command(Verb::Undo), "w3+w5.b");
+    assert_eq!(story.command(Verb::Undo), "w2+w5.b");
 }
