@@ -5,10 +5,11 @@ use std::time::SystemTime;
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
-use crate::record::{Record, StoredRecord, json, micros};
+use crate::record::{Record, StoredRecord, json, micros, plausible};
 
-/// Release 0.1 knows nothing of a second version: it would serve withdrawn items, and its `gc`
-/// would delete the catalog. It finds this in place of a digest, and quotes it as it refuses.
+/// The `digest` of an entry that names two versions. Release 0.1 would see only the first, so it
+/// would serve withdrawn items and its `gc` would delete the catalog. Since this text is no digest,
+/// it refuses the entry, and quotes the text in its error.
 const TOO_OLD: &str = "this channel pairs a model with a newer catalog; upgrade recogem";
 
 /// What a channel says to serve.
@@ -64,12 +65,13 @@ impl Entry {
         let written = micros(written) + number;
         Some(match serde_json::from_slice(bytes).ok()? {
             StoredEntry::Pair { model, catalog, channel_catalog_time, .. } => {
-                Self::new(&model.read(written), &catalog.read(written), channel_catalog_time)
+                let time = plausible(channel_catalog_time)?;
+                Self::new(&model.read(written)?, &catalog.read(written)?, time)
             }
             StoredEntry::Single { version, channel_catalog_time } => Self {
-                version: version.read(written),
+                version: version.read(written)?,
                 catalog: None,
-                catalog_time: channel_catalog_time.unwrap_or(written),
+                catalog_time: channel_catalog_time.map_or(Some(written), plausible)?,
             },
         })
     }

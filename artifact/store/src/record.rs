@@ -7,7 +7,12 @@ use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use bytes::Bytes;
 use recogem_contract::Digest;
+use recogem_version::check_name;
 use serde::{Deserialize, Serialize};
+
+/// A later time, which is past the year 6000, can only be damage. It could not be shown as a date,
+/// and a publisher might find no time after it.
+const LATEST: u64 = 1 << 57;
 
 /// A version's name and digest.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -37,14 +42,15 @@ pub(crate) struct StoredRecord {
 }
 
 impl StoredRecord {
-    /// `written` is the time of the file that held it.
-    pub fn read(self, written: u64) -> Record {
-        Record {
+    /// `written` is the time of the file that held it. `None` if no publisher writes such a record.
+    pub fn read(self, written: u64) -> Option<Record> {
+        check_name(&self.name).ok()?;
+        Some(Record {
             version: Pointer { name: self.name, digest: self.digest },
-            published: self.published.unwrap_or(written),
-            catalog_time: self.catalog_time.unwrap_or(written),
+            published: self.published.map_or(Some(written), plausible)?,
+            catalog_time: self.catalog_time.map_or(Some(written), plausible)?,
             estimated: self.published.is_none(),
-        }
+        })
     }
 }
 
@@ -55,7 +61,7 @@ impl Record {
     }
 
     pub(crate) fn parse(bytes: &[u8], written: SystemTime) -> Option<Self> {
-        Some(serde_json::from_slice::<StoredRecord>(bytes).ok()?.read(micros(written)))
+        serde_json::from_slice::<StoredRecord>(bytes).ok()?.read(micros(written))
     }
 
     pub(crate) fn stored(&self) -> StoredRecord {
@@ -74,6 +80,11 @@ impl Record {
     pub fn published_at(&self) -> SystemTime {
         UNIX_EPOCH + Duration::from_micros(self.published)
     }
+}
+
+/// A stored time, unless it is damaged.
+pub(crate) fn plausible(time: u64) -> Option<u64> {
+    (time <= LATEST).then_some(time)
 }
 
 pub(crate) fn micros(time: SystemTime) -> u64 {

@@ -48,7 +48,7 @@ impl Element {
             Self::F64 => 8,
             Self::E4M3 | Self::E5M2 | Self::E8M0 => 1,
             Self::Signed(bytes) | Self::Unsigned(bytes) => bytes,
-            Self::Text(characters) => characters.checked_mul(4)?,
+            Self::Text(characters) => 4 * characters,
             Self::Unusable(_) => return None,
         })
     }

@@ -8,6 +8,8 @@ use super::{Saved, Tensors, archive::Entries, element::Element};
 
 pub(super) const MAGIC: &[u8] = b"\x93NUMPY";
 const MAX_HEADER: u64 = 1 << 20;
+/// Most characters of each text in an array, so that its size in bytes cannot overflow.
+const MAX_CHARACTERS: usize = 1 << 20;
 
 pub(super) fn read_archive(entries: &Entries) -> Result<Tensors> {
     let array = |(name, file): (&Vec<u8>, _)| {
@@ -64,7 +66,7 @@ fn element(name: &str) -> Element {
         Some(("f", Ok(2))) => Element::Float(Dtype::F16),
         Some(("f", Ok(4))) => Element::Float(Dtype::F32),
         Some(("f", Ok(8))) => Element::F64,
-        Some(("U", Ok(characters @ 1..))) => Element::Text(characters),
+        Some(("U", Ok(characters @ 1..=MAX_CHARACTERS))) => Element::Text(characters),
         Some(("O", _)) => Element::Unusable(
             "holds pickled Python objects; save it with `.astype(int)` or `.astype(str)`".into(),
         ),

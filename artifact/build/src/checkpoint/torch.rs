@@ -15,9 +15,10 @@ use super::{
 };
 
 const MAX_RANK: usize = 16;
-/// With these two, a small file cannot ask for much work.
+/// Bounds how deep the walk goes, since each level lengthens the name.
 const MAX_NAME: usize = 512;
-const VISITS_OF_A_VALUE: usize = 16;
+/// A pickle can refer to one value many times, so the walk has a budget for each of its bytes.
+const VISITS_PER_BYTE: usize = 4;
 /// The attributes in which an `nn.Module` keeps what its state dict has.
 const OF_A_MODULE: [&[u8]; 3] = [b"_parameters", b"_buffers", b"_modules"];
 
@@ -32,7 +33,7 @@ pub(super) fn read(entries: Entries) -> Result<Tensors> {
         ensure!(order.size() == 6 && order.read()? == "little", "it is not little-endian");
     }
     let (pickle, root) = Pickle::read(&pickled)?;
-    let visits = VISITS_OF_A_VALUE * pickle.values.len();
+    let visits = VISITS_PER_BYTE * pickled.len();
     let mut walk =
         Walk { pickle: &pickle, entries, tensors: Tensors::new(), above: Vec::new(), visits };
     walk.visit(root, "", "", false)?;

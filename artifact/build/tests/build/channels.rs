@@ -238,6 +238,25 @@ async fn an_empty_last_entry_offers_its_repair() {
 }
 
 #[tokio::test]
+async fn an_impossible_name_or_time_is_damage_that_repair_mends() {
+    let times =
+        ["published", "catalog_time", "channel_catalog_time"].map(|key| (key, json!(u64::MAX)));
+    for (key, value) in times.into_iter().chain([("name", json!("../v1"))]) {
+        let (folder, store) = folder_store();
+        store.publish(&draft("v1", 1), Some("prod")).await.unwrap();
+        let path = folder.path().join("channels/prod/000000000001");
+        let mut entry: serde_json::Value =
+            serde_json::from_slice(&fs::read(&path).unwrap()).unwrap();
+        entry[key] = value;
+        fs::write(path, entry.to_string()).unwrap();
+        refused(store.publish(&draft("v2", 2), Some("prod")).await, "recogem repair");
+        store.restore_channel("prod", &Reference::version("v1")).await.unwrap();
+        store.publish(&draft("v2", 2), Some("prod")).await.unwrap();
+        assert_eq!(serves(&store, "prod").await, "v2");
+    }
+}
+
+#[tokio::test]
 async fn an_empty_record_blocks_only_its_name_and_costs_no_version() {
     let (folder, store) = folder_store();
     withdraw_after_a_refit(&store).await;
