@@ -1,3 +1,5 @@
+//! Running the binary, and reading what it prints.
+
 use std::{
     env,
     path::PathBuf,

@@ -54,7 +54,8 @@ async fn fuzz_input(name: &str, file: &[u8], count: usize) {
     let url = folder.url("in");
     fs::write(&url, file).unwrap();
     let whole = rows_in(&url).await.unwrap();
-    assert_eq!(whole.iter().map(|row| row.request().unwrap()).count(), count);
+    let requests = Vec::from_iter(whole.iter().map(|row| row.request().unwrap()));
+    assert_eq!(requests.len(), count);
     let mut read = 0;
     for bytes in damaged(file, &WORDS, 2).take(1000) {
         fs::write(&url, bytes).unwrap();

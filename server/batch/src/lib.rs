@@ -14,7 +14,7 @@
 //! ```
 //!
 //! Each arrow has threads of its own and a bounded queue, so the engine waits for none of them and
-//! memory does not grow with the input. [`table`] converts from and to Arrow, for Parquet files and
+//! memory does not grow with the input. `table` converts from and to Arrow, for Parquet files and
 //! for [`answer_table`].
 
 #![forbid(unsafe_code)]
@@ -28,7 +28,7 @@ mod output;
 mod pipeline;
 mod plan;
 mod row;
-pub mod table;
+mod table;
 
 use std::fmt::Display;
 

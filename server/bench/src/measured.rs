@@ -106,14 +106,3 @@ impl fmt::Display for Breakdown<'_> {
         })
     }
 }
-
-impl fmt::Display for Measured {
-    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        let Self { batch, context, p50_ms, p99_ms, tflops, floor_ms, kernels, .. } = self;
-        write!(f, "batch {batch}, context {context}: P50 {p50_ms:.3} ms, P99 {p99_ms:.3} ms")?;
-        if let (Some(tflops), Some(floor_ms)) = (tflops, floor_ms) {
-            write!(f, ", {tflops:.0} TFLOP/s, H100 floor {floor_ms:.3} ms")?;
-        }
-        if kernels.is_empty() { Ok(()) } else { write!(f, "\n{}", Breakdown(kernels)) }
-    }
-}

@@ -1,3 +1,5 @@
+//! Workloads, sweeps and costs, on the CPU engine.
+
 use std::time::Duration;
 
 use recogem_bench::{Costs, Measured, Staged, Sweep, Workload};

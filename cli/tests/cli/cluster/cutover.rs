@@ -1,3 +1,5 @@
+//! A cutover of three pods under load.
+
 use recogem_demo::Load;
 use serde_json::json;
 

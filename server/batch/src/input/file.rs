@@ -131,8 +131,9 @@ fn read_parquet(file: Chunks, wanted: &[Range<u64>], take: Take) -> Result<(), F
     let (about, mut first) = (ArrowReaderMetadata::load(&file, Default::default())?, 0);
     for (number, group) in about.metadata().row_groups().iter().enumerate() {
         let rows = group.num_rows() as u64;
-        let values: u64 = group.columns().iter().map(|column| column.num_values() as u64).sum();
-        let batch = (BATCH_VALUES * rows / values.max(1)).clamp(1, BATCH_ROWS);
+        let values = group.columns().iter().map(|column| column.num_values() as u64);
+        let values = values.fold(0, u64::saturating_add);
+        let batch = (BATCH_VALUES.saturating_mul(rows) / values.max(1)).clamp(1, BATCH_ROWS);
         for range in overlap(wanted, first..first + rows) {
             let batches =
                 ParquetRecordBatchReaderBuilder::new_with_metadata(file.clone(), about.clone())
