@@ -13,9 +13,10 @@ RUN --mount=type=cache,target=/usr/local/cargo/registry --mount=type=cache,targe
     cargo build --release --locked -p recogem && cp target/release/recogem /recogem
 
 # All that the GPU path needs beyond the driver, which the node mounts: NVRTC with its builtins,
-# and cuBLASLt. They come from NVIDIA's wheels, under NVIDIA's licence.
+# and cuBLASLt. They come from NVIDIA's wheels, under NVIDIA's licence. CUDA 12's run on every
+# driver from 535 on, and CUDA 13's would need 580.
 FROM ${PYTHON_IMAGE} AS cuda
-ARG CUDA_WHEELS="nvidia-cuda-nvrtc==13.0.88 nvidia-cublas==13.1.0.3"
+ARG CUDA_WHEELS="nvidia-cuda-nvrtc-cu12==12.9.86 nvidia-cublas-cu12==12.9.1.4"
 RUN python3 -m pip install --no-cache-dir --no-deps --only-binary :all: --target /wheels ${CUDA_WHEELS} \
     && mkdir -p /cuda/lib \
     && cd /wheels/nvidia \

@@ -2,5 +2,8 @@
 
 fn main() {
     println!("cargo::rerun-if-changed=build.rs");
-    println!("cargo::rustc-link-arg-cdylib=-Wl,-rpath,$ORIGIN/../nvidia/cu13/lib");
+    // CUDA 13's wheels share a folder, and CUDA 12's have one each.
+    for folder in ["cu13", "cuda_nvrtc", "cublas"] {
+        println!("cargo::rustc-link-arg-cdylib=-Wl,-rpath,$ORIGIN/../nvidia/{folder}/lib");
+    }
 }

@@ -1,11 +1,12 @@
 """Imports the native extension, which the plain wheel lacks."""
 
 import os
+from glob import glob
 from importlib import import_module
 from types import ModuleType
 
 # Where NVIDIA's wheels put their libraries. native/build.rs has the extension look there.
-_CUDA = os.path.join(os.path.dirname(os.path.dirname(__file__)), "nvidia/cu13/lib")
+_NVIDIA = os.path.join(os.path.dirname(os.path.dirname(__file__)), "nvidia")
 
 
 def native() -> ModuleType:
@@ -28,8 +29,7 @@ def native() -> ModuleType:
 
 def _load_nvrtc_builtins() -> None:
     """NVRTC opens this library by name, and does not look beside itself."""
-    for name in os.listdir(_CUDA) if os.path.isdir(_CUDA) else ():
-        if name.startswith("libnvrtc-builtins.so."):
-            import ctypes
+    for path in glob("*/lib/libnvrtc-builtins.so.*", root_dir=_NVIDIA):
+        import ctypes
 
-            ctypes.CDLL(os.path.join(_CUDA, name))
+        ctypes.CDLL(os.path.join(_NVIDIA, path))

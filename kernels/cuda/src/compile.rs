@@ -102,8 +102,9 @@ impl Kernel {
         // SAFETY: this only tries to open the library.
         if !unsafe { sys::is_culib_present() } {
             return Err(Error::Unavailable(
-                "libnvrtc.so.13 is not on the library path; install CUDA 13 or PyPI's nvidia-cuda-nvrtc, \
-                 and add its folder to LD_LIBRARY_PATH".into(),
+                "NVRTC is not on the library path; install CUDA 12.9 or later, or PyPI's \
+                 nvidia-cuda-nvrtc-cu12, and add its folder to LD_LIBRARY_PATH"
+                    .into(),
             ));
         }
         let text = |text: &str| CString::new(text).expect("sources hold no NUL");
