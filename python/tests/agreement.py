@@ -1,4 +1,4 @@
-"""What it means for answers to agree with a reference, in f32 on a CPU and in bf16 on CUDA."""
+"""What it means for answers to agree with a reference, in f32 on a CPU and rounded on CUDA."""
 
 import copy
 from statistics import mean
@@ -34,16 +34,32 @@ def assert_same(answers, expected, report):
             assert abs((got | want)[sid] - min(want.values())) <= TOLERANCE
 
 
-def assert_agrees(answers, search, model, bind, caps, report):
+def through_fp8(matrix):
+    """Rounds to FP8, with a scale for each row."""
+    scales = matrix.float().abs().amax(-1, keepdim=True).clamp(min=1e-12) / 448
+    return ((matrix / scales).to(torch.float8_e4m3fn).float() * scales).to(matrix.dtype)
+
+
+def in_low_precision(model, fp8):
+    """A copy in bf16. With `fp8`, all its projections but the head round both operands to that."""
+    model = copy.deepcopy(model)
+    for parameter in model.parameters():  # Buffers, such as rotary frequencies, stay in f32.
+        parameter.data = parameter.data.to(torch.bfloat16)
+    for module in model.base_model.modules() if fp8 else []:
+        if isinstance(module, torch.nn.Linear):
+            module.weight.data = through_fp8(module.weight.data)
+            module.register_forward_pre_hook(lambda _, inputs: through_fp8(*inputs))
+    return model
+
+
+def assert_agrees(answers, search, model, bind, caps, report, fp8=False):
     """`bind(model, i)` is the model with request i's context, and `caps[i]` is its beam."""
     requests = range(len(answers))
     expected = [search.rank(bind(model, i), caps[i]) for i in requests]
     if DEVICE == "cpu":
         return assert_same(answers, expected, report)
 
-    rounded = copy.deepcopy(model)
-    for parameter in rounded.parameters():  # Buffers, such as rotary frequencies, stay in f32.
-        parameter.data = parameter.data.to(torch.bfloat16)
+    rounded = in_low_precision(model, fp8)
     exact = [search.score(bind(model, i), answers[i]) for i in requests]
     peer_scores = [search.score(bind(rounded, i), answers[i]) for i in requests]
     peer_answers = [search.rank(bind(rounded, i), caps[i]) for i in requests]

@@ -1,12 +1,13 @@
-"""Published models with SID tokens added, against transformers' `generate()`."""
+"""Published models with SID tokens added, against transformers."""
 
 import pytest
 import torch
 import transformers
-from agreement import assert_same
+from agreement import assert_agrees, assert_same
 from binary import DEVICE
 from token_models import SID_TOKENS, Scenario
 
+LLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CHAT = "<|im_start|>user\nI bought {history}. What next?<|im_end|>\n<|im_start|>assistant\n"
 CASES = {
     "google-t5/t5-small": (transformers.AutoModelForSeq2SeqLM, {"suffix": "</s>"}),
@@ -14,7 +15,7 @@ CASES = {
         transformers.AutoModelForCausalLM,
         {"prompt": "I'd bought  {history}.\nNext:", "separator": ", ", "suffix": "<|endoftext|>"},
     ),
-    "HuggingFaceTB/SmolLM2-135M-Instruct": (
+    LLM: (
         transformers.AutoModelForCausalLM,
         {"prompt": CHAT, "separator": ", ", "suffix": "\n<|im_end|>"},
     ),
@@ -49,12 +50,10 @@ def generate(model, prompt, search):
     return dict(zip(sids, found.sequences_scores.tolist()))
 
 
-@pytest.mark.skipif(DEVICE != "cpu", reason="needs the model hub, and compares in f32")
-@pytest.mark.parametrize("name", CASES)
-def test_published_model(name, tmp_path, report):
-    auto, policy = CASES[name]
+def with_sid_tokens(name, folder):
+    """The model and its tokenizer, which are also saved in `folder`."""
     tokenizer = transformers.AutoTokenizer.from_pretrained(name)
-    model = auto.from_pretrained(name, dtype=torch.float32)
+    model = CASES[name][0].from_pretrained(name, dtype=torch.float32)
     known = len(tokenizer)
     tokenizer.add_tokens(SID_TOKENS)
     model.resize_token_embeddings(len(tokenizer), mean_resizing=False)
@@ -62,8 +61,27 @@ def test_published_model(name, tmp_path, report):
     table = model.get_input_embeddings().weight
     table[known:] = table[1000 : 1000 + len(SID_TOKENS)]
     for saved in (model, tokenizer):
-        saved.save_pretrained(tmp_path / "model")
+        saved.save_pretrained(folder)
+    return model, tokenizer
 
-    scenario = Scenario(tokenizer, {"beam": BEAM, "max_batch": 3} | policy, [1, 4, 12])
+
+@pytest.mark.skipif(DEVICE != "cpu", reason="compares in f32")
+@pytest.mark.parametrize("name", CASES)
+def test_published_model(name, tmp_path, report):
+    model, tokenizer = with_sid_tokens(name, tmp_path / "model")
+    scenario = Scenario(tokenizer, {"beam": BEAM, "max_batch": 3} | CASES[name][1], [1, 4, 12])
     answers = scenario.answers(tmp_path, tmp_path / "model")
     assert_same(answers, [generate(model, p, scenario.search) for p in scenario.prompts], report)
+
+
+@pytest.mark.skipif(DEVICE != "cuda", reason="needs a GPU")
+@pytest.mark.parametrize("precision", ["bf16", "fp8"])
+def test_pretrained_llm_errs_as_pytorch_does(precision, tmp_path, report):
+    """Its activations pass 20,000, which no small or random model's do."""
+    model, tokenizer = with_sid_tokens(LLM, tmp_path / "model")
+    policy = {"beam": 64, "max_batch": 1, "max_context": 128, "constrain": False}
+    lengths = range(1, 17)
+    scenario = Scenario(tokenizer, policy | {"prompt": CHAT, "precision": precision}, lengths)
+    answers = scenario.answers(tmp_path, tmp_path / "model")
+    caps, fp8 = [policy["beam"]] * len(lengths), precision == "fp8"
+    assert_agrees(answers, scenario.search, model.cuda(), scenario.bind, caps, report, fp8)

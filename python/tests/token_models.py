@@ -117,8 +117,8 @@ def prompted(model, tokens):
     if not model.config.is_encoder_decoder:
 
         def continued(prefixes):
-            tokens = torch.cat([prompt.expand(len(prefixes), -1), prefixes], 1)
-            return model(tokens, use_cache=False, logits_to_keep=1).logits[:, -1]
+            tokens = torch.cat([prompt.expand(len(prefixes), -1), prefixes], 1).to(model.device)
+            return model(tokens, use_cache=False, logits_to_keep=1).logits[:, -1].cpu()
 
         return continued
     encoded = model.encoder(prompt).last_hidden_state
