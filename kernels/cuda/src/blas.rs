@@ -15,7 +15,7 @@ const CANDIDATES: usize = 8;
 const COMPARED_ROWS: usize = 128;
 
 /// It starts with the number of rows.
-type Shape = [usize; 10];
+type Shape = [usize; 11];
 
 /// `out = factor · a · wᵀ + bias + residual`. `w` has a row for each padded column of `out`.
 ///
@@ -34,6 +34,16 @@ pub struct BlasGemm {
     pub workspace: Ptr,
     /// Whether a row must get the same bits whatever the number of rows. It then must be tuned.
     pub invariant: bool,
+    pub batch: Option<BlasBatch>,
+}
+
+/// Many GEMMs of one shape, with neither a bias nor a residual. `a` and `out` give that shape,
+/// and `w` holds all their weights.
+#[derive(Debug, Clone, Copy)]
+pub struct BlasBatch {
+    pub count: usize,
+    /// `[3, count]` of addresses, each a multiple of 128: those of `w`, of `a` and of `out`.
+    pub pointers: Ptr,
 }
 
 impl BlasGemm {
@@ -41,11 +51,11 @@ impl BlasGemm {
 
     /// All that the choice of an algorithm depends on.
     pub(crate) fn shape(&self) -> Shape {
-        let Self { a, w, bias, residual, out, invariant, factor: _, workspace: _ } = self;
+        let Self { a, w: _, bias, residual, out, invariant, batch, factor: _, workspace: _ } = self;
         let residual_stride = residual.map_or(0, |r| r.stride);
         [
             a.rows(),
-            w.rows(),
+            self.columns(),
             a.width(),
             a.stride(),
             a.fp8().is_some().into(),
@@ -54,19 +64,29 @@ impl BlasGemm {
             bias.is_some().into(),
             self.alignment(),
             (*invariant).into(),
+            batch.map_or(0, |batch| batch.count),
         ]
+    }
+
+    pub(crate) fn columns(&self) -> usize {
+        if self.batch.is_some() { self.out.width } else { self.w.rows() }
     }
 
     fn alignment(&self) -> usize {
         let residual = self.residual.unwrap_or(self.out);
         let addresses = [self.a.ptr(), self.w.ptr(), residual.ptr, self.out.ptr];
-        1 << addresses.iter().fold(256, |bits, ptr| bits | ptr.0).trailing_zeros()
+        let most = if self.batch.is_some() { 128 } else { 256 };
+        1 << addresses.iter().fold(most, |bits, ptr| bits | ptr.0).trailing_zeros()
     }
 }
 
 impl From<CublasError> for Error {
     fn from(error: CublasError) -> Self {
-        Error::Driver(format!("cuBLASLt: {:?}", error.0))
+        let text = format!("cuBLASLt: {:?}", error.0);
+        match error.0 {
+            sys::cublasStatus_t::CUBLAS_STATUS_NOT_SUPPORTED => Error::Unavailable(text),
+            _ => Error::Driver(text),
+        }
     }
 }
 
@@ -84,8 +104,9 @@ impl Blas {
             // SAFETY: this only tries to open the library.
             if !unsafe { sys::is_culib_present() } {
                 return Err(Error::Unavailable(
-                    "libcublasLt.so.13 is not on the library path; install CUDA 13 or PyPI's nvidia-cublas, \
-                     and add its folder to LD_LIBRARY_PATH".into(),
+                    "cuBLASLt is not on the library path; install CUDA 12.9 or later, or PyPI's \
+                     nvidia-cublas-cu12, and add its folder to LD_LIBRARY_PATH"
+                        .into(),
                 ));
             }
             // SAFETY: the library is present, and only returns a number.
@@ -123,17 +144,13 @@ impl Blas {
             // SAFETY: the caller's promise.
             candidates = unsafe { problem.rounding_like(stream, settled, candidates) }?;
         }
-        let mut best = (f32::INFINITY, candidates[0]);
-        for algorithm in candidates {
-            // SAFETY: the caller's promise.
-            let times = stream.time(5, |_| unsafe { problem.run(stream, &algorithm) })?;
-            rest(times.iter().sum());
-            let ms = times.into_iter().fold(f32::INFINITY, f32::min);
-            if ms < best.0 {
-                best = (ms, algorithm);
-            }
-        }
-        self.chosen.lock().insert(gemm.shape(), best.1);
+        let rows = gemm.a.rows() * gemm.batch.map_or(1, |batch| batch.count);
+        let flops = 2.0 * (rows * gemm.columns() * gemm.a.width()) as f64;
+        // SAFETY: the caller's promise.
+        let fastest = unsafe {
+            stream.fastest(&candidates, flops, |algorithm| problem.run(stream, algorithm), rest)
+        }?;
+        self.chosen.lock().insert(gemm.shape(), *fastest);
         Ok(())
     }
 }
@@ -150,13 +167,13 @@ struct Problem<'a> {
 
 impl<'a> Problem<'a> {
     fn new(handle: sys::cublasLtHandle_t, gemm: &'a BlasGemm) -> Result<Self, Error> {
-        use sys::cublasLtMatmulPreferenceAttributes_t::*;
+        use sys::{cublasLtMatmulPreferenceAttributes_t::*, cublasLtMatrixLayoutAttribute_t::*};
         let compute = sys::cublasComputeType_t::CUBLAS_COMPUTE_32F;
         let operation = result::create_matmul_desc(compute, sys::cudaDataType::CUDA_R_32F)?;
         let preference = result::create_matmul_pref()?;
         let mut problem = Self { handle, gemm, operation, preference, layouts: Vec::new() };
         let [residual, out] = [gemm.residual.unwrap_or(gemm.out), gemm.out].map(Operand::Bf16);
-        for m in [gemm.w, gemm.a, residual, out] {
+        for m in [gemm.w.with_rows(gemm.columns()), gemm.a, residual, out] {
             let kind = match m {
                 Operand::Bf16(_) => sys::cudaDataType::CUDA_R_16BF,
                 Operand::Fp8(_) => sys::cudaDataType::CUDA_R_8F_E4M3,
@@ -164,6 +181,11 @@ impl<'a> Problem<'a> {
             let (width, rows) = (m.padded_width() as u64, m.rows() as u64);
             let layout = result::create_matrix_layout(kind, width, rows, m.stride() as i64)?;
             problem.layouts.push(layout);
+            if let Some(batch) = gemm.batch {
+                let mode = sys::cublasLtBatchMode_t::CUBLASLT_BATCH_MODE_POINTER_ARRAY;
+                set_layout(layout, CUBLASLT_MATRIX_LAYOUT_BATCH_MODE, mode as u32)?;
+                set_layout(layout, CUBLASLT_MATRIX_LAYOUT_BATCH_COUNT, batch.count as u32)?;
+            }
         }
         if let Operand::Fp8(w) = gemm.w {
             problem.set(Attribute::CUBLASLT_MATMUL_DESC_A_SCALE_POINTER, w.scales().0)?;
@@ -283,13 +305,17 @@ impl<'a> Problem<'a> {
     }
 
     unsafe fn run(&self, stream: &Stream, algorithm: &Algorithm) -> Result<(), Error> {
-        let (BlasGemm { a, w, factor, residual, out, workspace, .. }, l) =
+        let (BlasGemm { a, w, factor, residual, out, workspace, batch, .. }, l) =
             (self.gemm, &self.layouts);
         // An FP8 weight's scale is stored as its largest magnitude.
         let factor = if w.fp8().is_some() { factor / Quantized::MAX } else { *factor };
         let factors = [factor, if residual.is_some() { 1.0f32 } else { 0.0 }];
         let [alpha, beta] = factors.each_ref().map(|factor| ptr::from_ref(factor).cast());
         let at = |ptr: Ptr| ptr.0 as *mut c_void;
+        let [w, a, residual, out] = match batch {
+            Some(batch) => [0, 1, 2, 2].map(|nth| batch.pointers.offset(8 * nth * batch.count)),
+            None => [w.ptr(), a.ptr(), residual.unwrap_or(*out).ptr, out.ptr],
+        };
         // SAFETY: the caller's promise.
         Ok(unsafe {
             result::matmul(
@@ -297,13 +323,13 @@ impl<'a> Problem<'a> {
                 self.operation,
                 alpha,
                 beta,
-                at(w.ptr()),
+                at(w),
                 l[0],
-                at(a.ptr()),
+                at(a),
                 l[1],
-                at(residual.unwrap_or(*out).ptr),
+                at(residual),
                 l[2],
-                at(out.ptr),
+                at(out),
                 l[3],
                 algorithm,
                 at(*workspace),
@@ -312,6 +338,15 @@ impl<'a> Problem<'a> {
             )
         }?)
     }
+}
+
+fn set_layout(
+    layout: sys::cublasLtMatrixLayout_t,
+    attribute: sys::cublasLtMatrixLayoutAttribute_t,
+    value: u32,
+) -> Result<(), CublasError> {
+    // SAFETY: the library copies the value, and checks its size against the attribute's.
+    unsafe { result::set_matrix_layout_attribute(layout, attribute, (&raw const value).cast(), 4) }
 }
 
 impl Drop for Problem<'_> {

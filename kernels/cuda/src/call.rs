@@ -1,6 +1,6 @@
 //! Work for a stream, as data.
 
-use std::fmt;
+use std::{fmt, slice};
 
 use crate::{
     BlasGemm, Operand, Ptr, Target, Work,
@@ -11,15 +11,18 @@ use crate::{
 #[derive(Debug, Clone)]
 pub enum Call {
     Kernel(Launch),
-    /// Ways to do one job, the likeliest to be fastest first. [`crate::Stream::tune`] picks one.
-    Choice(Vec<Launch>),
     Blas(BlasGemm),
+    /// Kernels and cuBLASLt calls that do one job together. They run on dead rows too.
+    Sequence(Vec<Call>),
+    /// Ways to do one job. The first is a kernel, and the likeliest to be fastest.
+    /// [`crate::Stream::tune`] picks one.
+    Choice(Vec<Call>),
 }
 
 impl Call {
     pub(crate) fn among(ways: impl IntoIterator<Item = Call>) -> Self {
-        let mut ways: Vec<_> = ways.into_iter().flat_map(|way| way.launches().to_vec()).collect();
-        if ways.len() == 1 { Call::Kernel(ways.remove(0)) } else { Call::Choice(ways) }
+        let mut ways = Vec::from_iter(ways);
+        if ways.len() == 1 { ways.remove(0) } else { Call::Choice(ways) }
     }
 
     /// Those of the ways that the target can launch. If there is none, the last, for its error.
@@ -29,17 +32,22 @@ impl Call {
         if fitting.is_empty() { rest.pop().expect("there is a way") } else { Self::among(fitting) }
     }
 
-    fn launches(&self) -> &[Launch] {
-        match self {
-            Call::Kernel(launch) => std::slice::from_ref(launch),
-            Call::Choice(ways) => ways,
-            Call::Blas(_) => &[],
-        }
+    fn ways(&self) -> &[Call] {
+        if let Call::Choice(ways) = self { ways } else { slice::from_ref(self) }
+    }
+
+    fn parts(&self) -> &[Call] {
+        if let Call::Sequence(parts) = self { parts } else { slice::from_ref(self) }
+    }
+
+    fn launches(&self) -> impl Iterator<Item = &Launch> {
+        let parts = self.ways().iter().flat_map(Call::parts);
+        parts.filter_map(|part| if let Call::Kernel(launch) = part { Some(launch) } else { None })
     }
 
     /// The kernels that it may launch.
     pub fn kernels(&self) -> impl Iterator<Item = &Kernel> {
-        self.launches().iter().map(|launch| &launch.kernel)
+        self.launches().map(|launch| &launch.kernel)
     }
 
     /// The one that it launches if it is never tuned.
@@ -49,17 +57,20 @@ impl Call {
 
     /// Refuses a call that the target could not launch.
     pub fn check(&self, target: Target) -> Result<(), String> {
-        self.launches().iter().try_for_each(|launch| launch.check(target))
+        self.launches().try_for_each(|launch| launch.check(target))
     }
 
     /// Lets the call leave out its rows from the `u32` at `count` on, if its kernel can.
     pub fn on_live_rows(mut self, count: Ptr) -> Self {
-        let launches = match &mut self {
-            Call::Kernel(launch) => std::slice::from_mut(launch),
+        let ways = match &mut self {
             Call::Choice(ways) => ways,
-            Call::Blas(_) => &mut [],
+            only => slice::from_mut(only),
         };
-        for arg in launches.iter_mut().flat_map(|launch| &mut launch.args) {
+        let args = ways.iter_mut().flat_map(|way| match way {
+            Call::Kernel(launch) => &mut launch.args[..],
+            _ => &mut [],
+        });
+        for arg in args {
             if let Arg::Bytes(bytes, layout) = arg
                 && (*layout == RowCount::LAYOUT
                     || layout.members().next().is_some_and(|first| first.2 == RowCount::LAYOUT))
@@ -76,15 +87,19 @@ impl Call {
             return format!("{:?}", gemm.shape());
         }
         let of = |way: &Launch| format!("{} {:?} {};", way.kernel, way.grid, way.work.flops);
-        self.launches().iter().map(of).collect()
+        self.launches().map(of).collect()
     }
 }
 
 impl fmt::Display for Call {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         match self {
-            Call::Blas(gemm) => write!(f, "cuBLASLt N={} K={}", gemm.w.rows(), gemm.w.width()),
-            _ => self.launches()[0].kernel.fmt(f),
+            Call::Kernel(launch) => launch.kernel.fmt(f),
+            Call::Blas(gemm) => write!(f, "cuBLASLt N={} K={}", gemm.columns(), gemm.w.width()),
+            Call::Sequence(parts) => {
+                f.write_str(&Vec::from_iter(parts.iter().map(Call::to_string)).join(", "))
+            }
+            Call::Choice(ways) => ways[0].fmt(f),
         }
     }
 }

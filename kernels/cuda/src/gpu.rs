@@ -150,7 +150,7 @@ impl Gpu {
     /// The call with its choice made.
     pub fn settle(&self, call: &Call) -> Call {
         let Call::Choice(ways) = call else { return call.clone() };
-        Call::Kernel(ways[self.chosen.lock().get(&call.shape()).copied().unwrap_or(0)].clone())
+        ways[self.chosen.lock().get(&call.shape()).copied().unwrap_or(0)].clone()
     }
 
     pub(crate) fn function(&self, kernel: &Kernel) -> Result<sys::CUfunction, Error> {

@@ -27,7 +27,7 @@ mod view;
 mod wgmma;
 mod work;
 
-pub use blas::BlasGemm;
+pub use blas::{BlasBatch, BlasGemm};
 pub use cache::KernelCache;
 pub use call::{Call, Kernel, Launch};
 pub use compile::{Cubin, stop_compiling};

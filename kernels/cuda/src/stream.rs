@@ -42,6 +42,7 @@ impl Stream {
         calls.iter().try_for_each(|call| unsafe {
             match call {
                 Call::Kernel(launch) => self.start(launch),
+                Call::Sequence(parts) => self.enqueue(parts),
                 Call::Choice(_) => self.enqueue(&[self.gpu.settle(call)]),
                 Call::Blas(gemm) => self.gpu.blas.run(self, gemm),
             }
@@ -95,11 +96,19 @@ impl Stream {
 
     /// Records calls without running them, and readies the result on the card.
     pub fn capture(&self, calls: &[Call]) -> Result<Graph, Error> {
+        // SAFETY: nothing runs during a capture.
+        self.capture_with(|| unsafe { self.enqueue(calls) })
+    }
+
+    pub(crate) fn capture_with(
+        &self,
+        enqueue: impl FnOnce() -> Result<(), Error>,
+    ) -> Result<Graph, Error> {
         let (stream, _capturing) = (self.raw.cu_stream(), CAPTURES.read());
         self.raw.begin_capture(sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED)?;
-        // SAFETY: nothing runs during a capture. The recording is destroyed once, after its last use.
+        // SAFETY: the recording is destroyed once, after its last use.
         unsafe {
-            let recorded = self.enqueue(calls);
+            let recorded = enqueue();
             let recording = result::stream::end_capture(stream);
             let mut raw = ptr::null_mut();
             let made = recording.and_then(|recording| {

@@ -23,8 +23,9 @@ pub struct Capabilities {
     pub wgmma: bool,
     /// Whether the tensor cores take FP8.
     pub fp8: bool,
-    /// Whether `mma.sync` in FP8 is only the compiler's emulation, which is slower than widening to f16.
-    pub emulates_fp8_mma: bool,
+    /// Whether `mma.sync` is well below the tensor cores' full rate. In FP8 it is then only the
+    /// compiler's emulation, which is slower than widening to f16.
+    pub slow_mma: bool,
     /// Whether a kernel can start while the one before it ends (programmatic dependent launch).
     pub dependent_launch: bool,
     /// The most shared memory of one block, static and dynamic together.
@@ -42,8 +43,8 @@ impl Capabilities {
             100 | 103 | 110 => (false, true, true, 227),
             _ => (false, true, true, 99),
         };
-        let emulates_fp8_mma = matches!(arch, 90..120);
-        Self { wgmma, fp8, emulates_fp8_mma, dependent_launch, shared_bytes: shared_kib << 10 }
+        let slow_mma = matches!(arch, 90..120);
+        Self { wgmma, fp8, slow_mma, dependent_launch, shared_bytes: shared_kib << 10 }
     }
 }
 
@@ -80,7 +81,7 @@ impl Target {
         let capabilities = Capabilities {
             wgmma: own.wgmma && other.wgmma,
             fp8: own.fp8 && other.fp8,
-            emulates_fp8_mma: own.emulates_fp8_mma && other.emulates_fp8_mma,
+            slow_mma: own.slow_mma && other.slow_mma,
             dependent_launch: own.dependent_launch && other.dependent_launch,
             shared_bytes: own.shared_bytes.min(other.shared_bytes),
         };

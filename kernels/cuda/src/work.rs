@@ -52,7 +52,7 @@ impl Call {
     pub fn work(&self) -> Work {
         match *self {
             Call::Kernel(ref launch) => launch.work,
-            Call::Choice(ref ways) => ways[0].work,
+            Call::Sequence(ref calls) | Call::Choice(ref calls) => calls[0].work(),
             Call::Blas(BlasGemm { a, w, residual, out, .. }) => {
                 let others = residual.into_iter().chain([out]).map(Operand::Bf16);
                 Work::gemm(a, w, None, others)

@@ -77,6 +77,7 @@ fn shape_line(
         out,
         workspace: rig.poison(BlasGemm::WORKSPACE),
         invariant: false,
+        batch: None,
     };
     ways.push(("cuBLASLt".into(), vec![Call::Blas(bare)]));
     let shape =

@@ -150,7 +150,17 @@ DEVICE u32 position_after(const u32* spans, u32 request, u32 step) {
 }
 
 DEVICE u64 thread_index() { return u64(blockIdx.x) * blockDim.x + threadIdx.x; }
+// The same with the blocks in reverse. A kernel then starts with the rows that the one before has left in L2.
+DEVICE u64 reversed_thread_index() { return u64(gridDim.x - 1 - blockIdx.x) * blockDim.x + threadIdx.x; }
 DEVICE u32 shared_address(const void* p) { return u32(__cvta_generic_to_shared(p)); }
+
+// For a row of kVecs vectors that one warp holds, calls f with the number and the column of each of this lane's.
+template <int kVecs, class F>
+DEVICE void each_vector(F f) {
+  UNROLL
+  for (int i = 0; 32 * i < kVecs; ++i)
+    if (32 * i + threadIdx.x % 32 < kVecs) f(i, (32 * i + threadIdx.x % 32) * 8);
+}
 
 // With dependent launch a kernel starts while the one before it still runs. It may read weights
 // at once, but must touch nothing else until `await_inputs` returns.

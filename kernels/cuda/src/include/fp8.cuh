@@ -46,6 +46,10 @@ struct Quantized {
   }
 };
 
+// The rows with each two FP8 values taken for one bf16, for code that only moves them.
+DEVICE Matrix as_bf16(Matrix rows) { return rows; }
+DEVICE Matrix as_bf16(Quantized rows) { return {reinterpret_cast<bf16*>(rows.data), rows.stride / 2}; }
+
 template <bool kFp8>
 struct Output : Matrix {};
 template <>

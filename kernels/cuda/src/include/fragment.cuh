@@ -57,18 +57,18 @@ DEVICE void mma_fp8(float* d, const u32 (&a)[4], u32 b0, u32 b1) {
   }
 }
 
-// Four 8 x 8 matrices; lanes 8 * i.. point at the rows of matrix i.
+// Four 8 x 8 matrices; lanes 8 * i.. give the shared addresses of the rows of matrix i.
 template <bool kTranspose = false>
-DEVICE void load_fragments(u32 (&r)[4], const bf16* row) {
+DEVICE void load_fragments(u32 (&r)[4], u32 row) {
   if (kTranspose) {
     asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0,%1,%2,%3}, [%4];"
                  : "=r"(r[0]), "=r"(r[1]), "=r"(r[2]), "=r"(r[3])
-                 : "r"(shared_address(row))
+                 : "r"(row)
                  : "memory");
   } else {
     asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0,%1,%2,%3}, [%4];"
                  : "=r"(r[0]), "=r"(r[1]), "=r"(r[2]), "=r"(r[3])
-                 : "r"(shared_address(row))
+                 : "r"(row)
                  : "memory");
   }
 }
@@ -78,21 +78,11 @@ DEVICE void copy_or_zero(u32 to, const void* from, u32 bytes, bool zero) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(zero ? 0 : bytes) : "memory");
 }
 
-// Starts the block's copy of a kRows x kColumns tile into shared memory. It starts at `row` and `column`, and has
-// zeros from `rows` and `columns` on. Its stride is kColumns + 8, which spreads its rows over the banks.
-template <int kRows, int kColumns, int kThreads>
-DEVICE void copy_tile(bf16* tile, Matrix from, u64 row, u32 column, int rows, int columns) {
-  constexpr int kVecs = kColumns / 8;
-  UNROLL
-  for (int first = 0; first < kRows * kVecs; first += kThreads) {
-    int i = first + threadIdx.x;
-    int r = i / kVecs;
-    int c = i % kVecs * 8;
-    if (first + kThreads > kRows * kVecs && r >= kRows) break;
-    bool outside = r >= rows || c >= columns;
-    copy_or_zero(shared_address(tile + r * (kColumns + 8) + c), outside ? from.data : from.at(row + r, column + c), 16,
-                 outside);
-  }
+// The same for all 16 or none, which takes fewer instructions. With `zero`, `from` is not read.
+DEVICE void copy_or_zero(u32 to, const void* from, bool zero) {
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %2, 0; cp.async.cg.shared.global [%0], [%1], 16, p; }" ::"r"(to),
+               "l"(from), "r"(u32(zero))
+               : "memory");
 }
 
 DEVICE void await_all_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }

@@ -5,14 +5,6 @@
 
 constexpr int EACH = ceil_div(VECS, 32);
 
-// Calls f with the number and the column of each of this lane's vectors.
-template <class F>
-DEVICE void each_vector(F f) {
-  UNROLL
-  for (int i = 0; i < EACH; ++i)
-    if (32 * i + threadIdx.x % 32 < VECS) f(i, (32 * i + threadIdx.x % 32) * 8);
-}
-
 DEVICE void prepare_row(const Vec (&x)[EACH], u32 row, u32 rows, float* squares, Quantized out) {
   if (squares) {
     float sum = 0.f;
@@ -34,6 +26,6 @@ DEVICE void prepare_row(const Vec (&x)[EACH], u32 row, u32 rows, float* squares,
   for (int i = 0; i < EACH; ++i) largest = magnitude(x[i], largest);
   float scale = scale_for(max_lanes<32>(largest));
   if (threadIdx.x % 32 == 0) out.scale(0, row) = scale;
-  each_vector([&](int i, u32 column) { out.store(row, column, x[i], reciprocal(scale)); });
+  each_vector<VECS>([&](int i, u32 column) { out.store(row, column, x[i], reciprocal(scale)); });
   if (VECS % 2 && threadIdx.x % 32 == 0) out.store(row, 8 * VECS, Vec{}, 0.f);
 }

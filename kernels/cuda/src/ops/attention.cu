@@ -10,27 +10,44 @@
 constexpr int THREADS = 32 * WARPS;
 constexpr int SHARE = HEADS / GROUPS;
 constexpr int DEPTH = ceil_div(HEAD_DIM, 16);
-constexpr int STRIDE = 16 * DEPTH + 8;
+// These three are in bytes. A row's padding spreads the rows over the banks.
+constexpr int STRIDE = 32 * DEPTH + 16;
 constexpr int TILE = KEYS * STRIDE;
 constexpr int STAGE = SHARED_KV ? TILE : 2 * TILE;
 constexpr int REACH = MAX_LEN + AFTER;
 // Where the queries would leave too few registers, each thread keeps its own in shared memory, after the tiles.
 constexpr bool PARKED = FRAGMENTS > 1 && HEAD_DIM > 64;
-constexpr int SHARED_BYTES = 2 * STAGE * sizeof(bf16) + PARKED * FRAGMENTS * DEPTH * THREADS * sizeof(Vec);
+constexpr int SHARED_BYTES = 2 * STAGE + PARKED * FRAGMENTS * DEPTH * THREADS * sizeof(Vec);
+
+// Starts the block's copy of one head's tile, from `row` on. Rows from the `count`-th on are zeros. Addresses differ by
+// constants, since the instructions that work them out would otherwise outnumber the multiplications.
+DEVICE void copy_tile(u32 tile, Matrix from, u32 row, u32 head, int count) {
+  constexpr int LANES = greater(ceil_pow2(2 * DEPTH), THREADS / KEYS);
+  constexpr int SWEEP = THREADS / LANES;
+  u32 own_row = threadIdx.x / LANES;
+  u32 column = threadIdx.x % LANES * 8;
+  if (column >= 16 * DEPTH) return;
+  const bf16* first = from.at(row + own_row, head * HEAD_DIM + column);
+  count = column < HEAD_DIM ? count - own_row : 0;
+  UNROLL
+  for (int r = 0; r < KEYS; r += SWEEP)
+    copy_or_zero(tile + (own_row + r) * STRIDE + 2 * column, first + u64(u32(from.stride)) * r, r >= count);
+}
 
 // Request r's context is rows `spans[r].x..spans[r].y`, and `query_spans` gives its queries likewise: up to BEAMS
 // beams, or if that is zero its context's last tokens. `bias` is [HEADS, 2 * REACH - 1], and beams stand AFTER
 // positions past the context's last. `scale` and `normalizers` are in base 2.
 extern "C" __global__ void __launch_bounds__(THREADS)
     attention(Matrix out, Matrix queries, Matrix keys, Matrix values, const uint2* spans, const uint2* query_spans,
-              float* normalizers, const float* bias, float scale) {
+              float* normalizers, const float* bias, float scale, u32 backwards) {
   extern __shared__ Vec dynamic_shared[];
-  bf16* tiles = reinterpret_cast<bf16*>(dynamic_shared);
+  u32 tiles = shared_address(dynamic_shared);
   begin();
   int lane = threadIdx.x % 32;
   int group = blockIdx.y;
-  int request = blockIdx.z / RUNS;
-  Run run(spans, blockIdx.z);
+  u32 nth_run = backwards ? gridDim.z - 1 - blockIdx.z : blockIdx.z;
+  int request = nth_run / RUNS;
+  Run run(spans, nth_run);
   int start = run.start;
   int len = run.end - start;
   int first_row = query_spans[request].x;
@@ -38,15 +55,14 @@ extern "C" __global__ void __launch_bounds__(THREADS)
   int count = rows * SHARE;
   // The tokens before the first that is a query.
   int before = len - rows;
-  int block_first = blockIdx.x * WARPS * FRAGMENTS * 16;
+  // Later tokens see more keys, so their blocks start first.
+  int block_first = (CAUSAL ? gridDim.x - 1 - blockIdx.x : blockIdx.x) * WARPS * FRAGMENTS * 16;
   if (block_first >= count) return;
   int visible = CAUSAL ? min(len, before + (block_first + WARPS * FRAGMENTS * 16 - 1) / SHARE + 1) : len;
 
   auto fetch = [&](int key, int stage) {
-    bf16* to = tiles + stage * STAGE;
-    copy_tile<KEYS, 16 * DEPTH, THREADS>(to, keys, start + key, group * HEAD_DIM, len - key, HEAD_DIM);
-    if (!SHARED_KV)
-      copy_tile<KEYS, 16 * DEPTH, THREADS>(to + TILE, values, start + key, group * HEAD_DIM, len - key, HEAD_DIM);
+    copy_tile(tiles + stage * STAGE, keys, start + key, group, len - key);
+    if (!SHARED_KV) copy_tile(tiles + stage * STAGE + TILE, values, start + key, group, len - key);
     commit_copies();
   };
   // With a SLIDING window, the first key that the token at a position sees.
@@ -62,15 +78,16 @@ extern "C" __global__ void __launch_bounds__(THREADS)
   auto head = [&](int f, int r) { return group * SHARE + index(f, r) % SHARE; };
 
   Vec q[FRAGMENTS][DEPTH];
-  Vec* parked = reinterpret_cast<Vec*>(tiles + 2 * STAGE) + threadIdx.x;
+  Vec* parked = dynamic_shared + 2 * STAGE / sizeof(Vec) + threadIdx.x;
   UNROLL
   for (int f = 0; f < FRAGMENTS; ++f) {
+    auto pairs = [&](int r) {
+      return reinterpret_cast<const u32*>(queries.at(first_row + nth(f, r), head(f, r) * HEAD_DIM + lane % 4 * 2));
+    };
+    const u32* from[2] = {pairs(0), pairs(1)};
     UNROLL
     for (int i = 0; i < 4 * DEPTH; ++i) {
-      int r = i % 2;
-      int c = i / 2 * 8;
-      const bf16* from = queries.at(first_row + nth(f, r), head(f, r) * HEAD_DIM + c + lane % 4 * 2);
-      q[f][i / 4].pair[i % 4] = c < HEAD_DIM ? *reinterpret_cast<const u32*>(from) : 0;
+      q[f][i / 4].pair[i % 4] = i / 2 * 8 < HEAD_DIM ? from[i % 2][i / 2 * 4] : 0;
       if (PARKED && i % 4 == 3) parked[(f * DEPTH + i / 4) * THREADS] = q[f][i / 4];
     }
   }
@@ -81,8 +98,9 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     await_copies<0>();
     if (key + KEYS < visible) fetch(key + KEYS, stage ^ 1);
     if (warp_first >= count) continue;
-    const bf16* k = tiles + stage * STAGE;
-    const bf16* v = SHARED_KV ? k : k + TILE;
+    // This lane's addresses in the first fragments of keys and of values.
+    u32 k = tiles + stage * STAGE + (lane / 16 * 8 + lane % 8) * STRIDE + lane / 8 % 2 * 16;
+    u32 v = tiles + stage * STAGE + (SHARED_KV ? 0 : TILE) + lane % 16 * STRIDE + lane / 16 * 16;
 
     float scores[FRAGMENTS][KEYS / 2] = {};
     UNROLL
@@ -92,7 +110,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
       UNROLL
       for (int n = 0; n < KEYS / 16; ++n) {
         u32 b[4];
-        load_fragments(b, k + (16 * n + lane / 16 * 8 + lane % 8) * STRIDE + 16 * d + lane / 8 % 2 * 8);
+        load_fragments(b, k + 16 * n * STRIDE + 32 * d);
         UNROLL
         for (int f = 0; f < FRAGMENTS; ++f) {
           mma(scores[f] + 8 * n, q[f][d].pair, b[0], b[1]);
@@ -129,7 +147,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
         UNROLL
         for (float& score : scores[f]) score = pointwise_weight<ACTIVATION>(BIAS ? score : score * scale);
       } else {
-        softmax[f].weigh<!BIAS>(scores[f], scale, first[0], first[1]);
+        softmax[f].weigh<SCALES && !BIAS>(scores[f], scale, first[0], first[1]);
         softmax[f].rescale(output[f]);
       }
       to_operands(scores[f], weights[f]);
@@ -140,7 +158,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
       UNROLL
       for (int d = 0; d < DEPTH; ++d) {
         u32 b[4];
-        load_fragments<true>(b, v + (16 * n + lane % 16) * STRIDE + 16 * d + lane / 16 * 8);
+        load_fragments<true>(b, v + 16 * n * STRIDE + 32 * d);
         UNROLL
         for (int f = 0; f < FRAGMENTS; ++f) {
           mma(output[f] + 8 * d, weights[f][n], b[0], b[1]);
@@ -151,7 +169,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
   }
 
   // It is loaded again, which frees a register during the loop.
-  first_row = __ldcg(&query_spans[request].x) + blockIdx.z % RUNS * (gridDim.z / RUNS * BEAMS);
+  first_row = __ldcg(&query_spans[request].x) + nth_run % RUNS * (gridDim.z / RUNS * BEAMS);
   UNROLL
   for (int f = 0; f < FRAGMENTS; ++f) {
     UNROLL
@@ -164,11 +182,10 @@ extern "C" __global__ void __launch_bounds__(THREADS)
       if (index(f, r) >= count) continue;
       u64 row = first_row + nth(f, r);
       if (!ACTIVATION && normalizers && lane % 4 == 0) normalizers[row * HEADS + head(f, r)] = normalizer;
+      bf16* to = out.at(row, head(f, r) * HEAD_DIM + lane % 4 * 8);
       UNROLL
-      for (int i = 0; i < ceil_div(HEAD_DIM, 32); ++i) {
-        int c = 32 * i + lane % 4 * 8;
-        if (c < HEAD_DIM) out.store(row, head(f, r) * HEAD_DIM + c, result[i]);
-      }
+      for (int i = 0; i < ceil_div(HEAD_DIM, 32); ++i)
+        if (32 * i + lane % 4 * 8 < HEAD_DIM) store(to + 32 * i, result[i]);
     }
   }
 }

@@ -3,7 +3,7 @@
 mod runs;
 mod wgmma;
 
-use std::f32::consts::LOG2_E;
+use std::f32::consts::{LN_2, LOG2_E};
 
 use runs::runs;
 pub use wgmma::AttentionTiling;
@@ -45,7 +45,7 @@ pub struct Attention {
     pub keys: Matrix,
     pub values: Matrix,
     pub head_dim: usize,
-    /// With [`std::f32::consts::LN_2`], scores are in base 2 as they are, which is fastest.
+    /// With [`LN_2`], scores are in base 2 as they are, which is fastest.
     pub scale: f32,
     /// Two `u32` for each request: the first row of its context, and the end. Requests whose queries
     /// are beams may share a context.
@@ -151,12 +151,13 @@ impl Attention {
     }
 
     /// How many times 16 queries each of the portable kernel's four warps may take, the likeliest
-    /// first. Two read shared memory half as often, but leave large heads fewer blocks at once.
+    /// first. Two read shared memory half as often, but make fewer blocks, and with large heads fewer fit at once.
     fn fragments(&self) -> Vec<usize> {
         let count = self.rows().1 * self.queries.width / self.keys.width;
         let blocks = self.queries.rows * self.heads() / 128;
         match self.head_dim {
             _ if count <= 64 => vec![1],
+            ..=64 if blocks < Target::USUAL_MULTIPROCESSORS => vec![1, 2],
             ..=64 => vec![2],
             ..=128 if self.is_plain() && blocks >= 4 * Target::USUAL_MULTIPROCESSORS => vec![2, 1],
             ..=128 if self.is_plain() && blocks >= Target::USUAL_MULTIPROCESSORS => vec![1, 2],
@@ -174,7 +175,16 @@ impl Attention {
         let Self { queries, keys, values, head_dim, spans, query_spans, normalizers, bias, .. } =
             self;
         let (groups, same) = (keys.width / head_dim, keys == values);
-        let tile = if head_dim > 128 || self.max_len <= 32 { 32 } else { 64 };
+        let grid = self.portable_grid(fragments);
+        // Blocks that all run at once end sooner with fewer tiles. A token's rounding depends on the
+        // tile, so all batches of tokens have the same.
+        let lone =
+            self.rows().0 > 0 && grid.iter().product::<usize>() <= Target::USUAL_MULTIPROCESSORS;
+        let tile = match head_dim {
+            _ if head_dim > 128 || self.max_len <= 32 => 32,
+            ..=64 if lone && fragments == 1 && self.max_keys() / self.runs > 128 => 128,
+            _ => 64,
+        };
         let activation = enumerator(self.activation);
         let kernel = kernel!(
             "attention",
@@ -190,6 +200,7 @@ impl Attention {
             ACTIVATION = activation.1,
             MAX_LEN = self.max_len,
             SHARED_KV = same,
+            SCALES = self.scale != LN_2,
             RUNS = self.runs,
             WARPS = 4,
             FRAGMENTS = fragments,
@@ -199,11 +210,18 @@ impl Attention {
         let parked = if fragments > 1 && head_dim > 64 { 64 * fragments * depth } else { 0 };
         let shared = 2 * (if same { 2 } else { 4 } * tile * (depth + 8) + parked);
         let scale = self.scale * LOG2_E;
-        let args = args![out, queries, keys, values, spans, query_spans, normalizers, bias, scale];
-        kernel.expecting([activation]).shared(shared).launch(
-            self.portable_grid(fragments),
-            128,
-            args,
-        )
+        let args = args![
+            out,
+            queries,
+            keys,
+            values,
+            spans,
+            query_spans,
+            normalizers,
+            bias,
+            scale,
+            self.backwards
+        ];
+        kernel.expecting([activation]).shared(shared).launch(grid, 128, args)
     }
 }

@@ -8,7 +8,7 @@ extern "C" __global__ void __launch_bounds__(256, 2)
   if (row >= rows) return;
   // Nothing is stored until all is read, so that the loads are in flight together.
   Vec x[EACH] = {};
-  each_vector([&](int v, u32 column) {
+  each_vector<VECS>([&](int v, u32 column) {
     Vec base = RESIDUAL ? residual.load(row, column) : Vec{};
     Vec rows_of_experts[TOP_K];
     UNROLL
@@ -20,6 +20,6 @@ extern "C" __global__ void __launch_bounds__(256, 2)
       return sum;
     });
   });
-  each_vector([&](int v, u32 column) { out.store(row, column, x[v]); });
+  each_vector<VECS>([&](int v, u32 column) { out.store(row, column, x[v]); });
   prepare_row(x, row, count.all, squares, out_fp8);
 }

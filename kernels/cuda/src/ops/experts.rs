@@ -4,7 +4,7 @@
 //! writes it to row `row * top_k + k`, so combining them is a plain sum. Gathering is no faster than
 //! a copy in a large batch, but saves a small batch a kernel.
 
-use super::Routing;
+use super::{BatchedExperts, Routing};
 use crate::{
     Call, Matrix, Operand, Ptr, Quantized, Squares, Target, Work,
     call::{args, kernel, row_count},
@@ -14,7 +14,8 @@ use crate::{
 /// An entry of the table of tiles.
 const GROUP_BYTES: usize = 16;
 /// The columns, depth and stages that the portable GEMM may have. The last fits every card.
-const TILES: [[usize; 3]; 4] = [[128, 64, 3], [256, 64, 3], [256, 32, 3], [128, 32, 4]];
+const TILES: [[usize; 3]; 5] =
+    [[128, 64, 3], [256, 64, 3], [128, 64, 4], [256, 32, 3], [128, 32, 4]];
 
 /// Chooses the experts of highest `routing(logit) + bias`, weighed by `routing(logit)`.
 #[derive(Debug, Clone, Copy)]
@@ -100,7 +101,14 @@ impl Groups {
 
     /// Multiplies each tile by its expert's part of `w`, on any card. That of the `first` GEMM
     /// is gated by SiLU, and laid out by [`super::gated_row`]. In FP8, `a` has one scale for each row.
-    pub fn gemm(&self, first: bool, [a, w]: [Operand; 2], out: Matrix, target: Target) -> Call {
+    pub fn gemm(
+        &self,
+        first: bool,
+        [a, w]: [Operand; 2],
+        out: Matrix,
+        batched: Option<BatchedExperts>,
+        target: Target,
+    ) -> Call {
         let (columns, rows) = (w.rows() / self.experts, self.tile());
         let way = |&[tile, depth, stages]: &[usize; 3]| {
             let kernel = kernel!(
@@ -108,7 +116,7 @@ impl Groups {
                 N = columns,
                 K = a.padded_width() >> u8::from(a.fp8().is_some()),
                 FP8 = a.fp8().is_some(),
-                WIDENS = a.fp8().is_some() && target.capabilities.emulates_fp8_mma,
+                WIDENS = a.fp8().is_some() && target.capabilities.slow_mma,
                 ROWS = rows,
                 COLUMNS = tile,
                 DEPTH = depth,
@@ -123,8 +131,10 @@ impl Groups {
                 .doing(Work::gemm(a, w, Some(*self), [Operand::Bf16(out)]))
         };
         // So small a matrix takes too little time to be worth compiling more tiles.
-        let tiles = if columns * a.width() < 1 << 16 { &TILES[3..] } else { &TILES[..] };
-        Call::among_fitting(tiles.iter().map(way), target)
+        let tiles =
+            if columns * a.width() < 1 << 16 { &TILES[TILES.len() - 1..] } else { &TILES[..] };
+        let batched = batched.map(|batched| batched.call(self, first, [a, w], out));
+        Call::among_fitting(tiles.iter().map(way).chain(batched), target)
     }
 }
 

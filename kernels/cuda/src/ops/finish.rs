@@ -16,6 +16,8 @@ pub struct Finish {
     pub sums: Matrix,
     /// An f32 for each row.
     pub scales: Option<Ptr>,
+    /// The GEMM's input, and the `eps` of an RMS norm of it, whose scale then multiplies the sums.
+    pub input_norm: Option<(Matrix, f32)>,
     /// A row of bf16, laid out like the sums.
     pub bias: Option<Ptr>,
     pub activation: Option<Activation>,
@@ -37,7 +39,10 @@ impl Finish {
     }
 
     pub fn call(self) -> Call {
-        let Self { sums, scales, bias, activation, gated, residual, out, out_fp8, norm_eps } = self;
+        let Self {
+            sums, scales, bias, activation, gated, residual, out, out_fp8, norm_eps, ..
+        } = self;
+        let (input, input_eps) = self.input_norm.unzip();
         let width = out.map(|out| out.width).or(out_fp8.map(|out| out.width)).expect("a result");
         let (vecs, activation) = (width.div_ceil(8), enumerator(activation));
         let lanes = vecs.div_ceil(4).next_power_of_two().clamp(32, 256);
@@ -47,6 +52,7 @@ impl Finish {
             VECS = vecs,
             LANES = lanes,
             SCALED = scales.is_some(),
+            INPUT_WIDTH = input.map_or(0, |input| input.width),
             BIAS = bias.is_some(),
             ACTIVATION = activation.1,
             GATED = gated,
@@ -59,7 +65,7 @@ impl Finish {
         kernel.expecting([activation]).launch(
             [(sums.rows * lanes).div_ceil(block), 1, 1],
             block,
-            args![out, out_fp8, sums, scales, bias, residual, eps, count],
+            args![out, out_fp8, sums, scales, input, input_eps, bias, residual, eps, count],
         )
     }
 }

@@ -8,18 +8,16 @@
 #include "fragment.cuh"
 #include "groups.cuh"
 
-constexpr int STRIDE = DEPTH + 8;
+// STRIDE and STAGE are in bytes.
+constexpr int STRIDE = 2 * DEPTH + 16;
 constexpr int STEPS = ceil_div(K, DEPTH);
 // A warp takes half of the tile's rows, and 64 columns.
 constexpr int THREADS = COLUMNS;
 constexpr int FRAGMENTS = ROWS / 32;
 constexpr int STAGE = (ROWS + COLUMNS) * STRIDE;
-constexpr int SHARED_BYTES = STAGES * STAGE * sizeof(bf16);
+constexpr int SHARED_BYTES = STAGES * STAGE;
 // The rows of a stage that the block copies at once.
 constexpr int SWEEP = THREADS / (DEPTH / 8);
-
-DEVICE Matrix as_bf16(Matrix rows) { return rows; }
-DEVICE Matrix as_bf16(Quantized rows) { return {reinterpret_cast<bf16*>(rows.data), rows.stride / 2}; }
 
 // What multiplies the sums of a row of `a`.
 DEVICE float scale_of(Matrix a, Matrix w, u32 row) { return 1.f; }
@@ -27,7 +25,7 @@ DEVICE float scale_of(Quantized a, Quantized w, u32 row) { return a.scale(0, row
 
 extern "C" __global__ void __launch_bounds__(THREADS) grouped(Matrix out, Output<FP8> a, Output<FP8> w, Groups groups) {
   extern __shared__ Vec dynamic_shared[];
-  bf16* tiles = reinterpret_cast<bf16*>(dynamic_shared);
+  u32 tiles = shared_address(dynamic_shared);
   begin();
   u32 tile = blockIdx.x / ceil_div(N, COLUMNS);
   u32 column = blockIdx.x % ceil_div(N, COLUMNS) * COLUMNS;
@@ -50,12 +48,11 @@ extern "C" __global__ void __launch_bounds__(THREADS) grouped(Matrix out, Output
                                : as_bf16(w).at(w_row + min(r - ROWS, N - 1 - column), own_column);
   }
   auto fetch = [&](int step) {
-    u32 to = shared_address(tiles + step % STAGES * STAGE + own_row * STRIDE + own_column);
+    u32 to = tiles + step % STAGES * STAGE + own_row * STRIDE + 2 * own_column;
     bool outside = K % DEPTH && step * DEPTH + own_column >= K;
     UNROLL
     for (int i = 0; step < STEPS && i < (ROWS + COLUMNS) / SWEEP; ++i)
-      copy_or_zero(to + i * SWEEP * STRIDE * sizeof(bf16), from[i] + (outside ? -int(own_column) : step * DEPTH), 16,
-                   outside);
+      copy_or_zero(to + i * SWEEP * STRIDE, from[i] + step * DEPTH, outside);
     commit_copies();
   };
   UNROLL
@@ -67,14 +64,14 @@ extern "C" __global__ void __launch_bounds__(THREADS) grouped(Matrix out, Output
   // The fragments of the next 16 columns are read while those of these are multiplied.
   u32 left[2][FRAGMENTS][4], right[2][4][4];
   auto read = [&](int step, int k) {
-    const bf16* stage = tiles + step % STAGES * STAGE + 16 * k;
+    u32 stage = tiles + step % STAGES * STAGE + 32 * k;
     UNROLL
     for (int f = 0; f < FRAGMENTS; ++f)
-      load_fragments(left[k % 2][f], stage + (warp_row + 16 * f + lane % 16) * STRIDE + lane / 16 * 8);
+      load_fragments(left[k % 2][f], stage + (warp_row + 16 * f + lane % 16) * STRIDE + lane / 16 * 16);
     UNROLL
     for (int n = 0; n < 4; ++n) {
       int r = ROWS + warp_column + 16 * n + lane / 16 * 8 + lane % 8;
-      load_fragments(right[k % 2][n], stage + r * STRIDE + lane / 8 % 2 * 8);
+      load_fragments(right[k % 2][n], stage + r * STRIDE + lane / 8 % 2 * 16);
     }
   };
   float sums[FRAGMENTS][32] = {};

@@ -3,6 +3,7 @@
 mod activate;
 mod arrange;
 mod attention;
+mod batched_experts;
 mod beams;
 mod blocks;
 mod columns;
@@ -23,6 +24,7 @@ mod select;
 pub use activate::Activate;
 pub use arrange::{Arrange, Source};
 pub use attention::{Attention, AttentionTiling, Projection, Queries};
+pub use batched_experts::BatchedExperts;
 pub use beams::{Backpointer, Beams, Filter, Root, Rules};
 pub use blocks::{BlockCopy, CopyBlocks, KeptValue};
 pub use columns::{pick, reduce};

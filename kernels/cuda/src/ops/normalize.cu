@@ -8,7 +8,7 @@ constexpr int VECS = ceil_div(RUN, 8);
 extern "C" __global__ void normalize(Matrix out, Matrix in, const float* gain, const float* bias, float eps,
                                      float* out_squares, Quantized out_fp8, RowCount count) {
   u32 rows = begin(count);
-  u64 run = thread_index() / LANES;
+  u64 run = reversed_thread_index() / LANES;
   u64 row = run / RUNS;
   u32 start = run % RUNS * RUN;
   auto column = [](int i) { return (i * LANES + threadIdx.x % LANES) * 8; };

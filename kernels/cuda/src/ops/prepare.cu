@@ -3,9 +3,9 @@
 
 extern "C" __global__ void prepare(Matrix in, float* squares, Quantized out, RowCount count) {
   u32 rows = begin(count);
-  u64 row = thread_index() / 32;
+  u64 row = reversed_thread_index() / 32;
   if (row >= rows) return;
   Vec x[EACH] = {};
-  each_vector([&](int i, u32 column) { x[i] = in.load(row, column); });
+  each_vector<VECS>([&](int i, u32 column) { x[i] = in.load(row, column); });
   prepare_row(x, row, count.all, squares, out);
 }

@@ -80,7 +80,7 @@ pub fn after(max_len: usize, all: Matrix) -> Matrix {
 /// One of a call's ways, in place of the one that tuning would pick.
 pub fn way(call: Call, nth: usize) -> Call {
     match call {
-        Call::Choice(ways) => Call::Kernel(ways[nth % ways.len()].clone()),
+        Call::Choice(ways) => ways[nth % ways.len()].clone(),
         call => call,
     }
 }

@@ -11,8 +11,17 @@ fn product(rig: &Rig, [a, w]: [Operand; 2], factor: f32, extras: [Option<&Host>;
     let [bias, residual] = extras.map(|extra| extra.map(|extra| rig.put(extra)));
     let (out, workspace) = (rig.blank(a.rows(), w.rows()), rig.poison(BlasGemm::WORKSPACE));
     let bias = bias.map(|bias| bias.ptr);
-    let call =
-        Call::Blas(BlasGemm { a, w, factor, bias, residual, out, workspace, invariant: false });
+    let call = Call::Blas(BlasGemm {
+        a,
+        w,
+        factor,
+        bias,
+        residual,
+        out,
+        workspace,
+        invariant: false,
+        batch: None,
+    });
     // SAFETY: the rig's buffers live as long as it does.
     unsafe { rig.stream.tune(&call, &|_| ()) }.unwrap();
     rig.run(&[call]);
@@ -91,6 +100,29 @@ fn check_finish(rig: &Rig, fp8: bool) {
 #[ignore = "needs a GPU"]
 fn sums_are_activated_and_gated() {
     check_finish(&Rig::new(), false);
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn sums_are_scaled_by_the_norm_of_the_gemms_input() {
+    let rig = Rig::new();
+    for (depth, width) in [(21, 72), (1100, 2432)] {
+        let (x, w) = (rig.random(33, depth, 0.7), rig.random(2 * width, depth, 0.05));
+        let (bias, out) = (rig.random(1, 2 * width, 0.2), rig.blank(33, width));
+        let finish = Finish {
+            sums: rig.put(&linear(&x, &w, None, None)),
+            input_norm: Some((rig.put(&x), 0.5)),
+            bias: Some(rig.put(&bias).ptr),
+            activation: Some(Activation::Silu),
+            gated: true,
+            out: Some(out),
+            ..Finish::default()
+        };
+        rig.run(&[finish.call()]);
+        let sums = linear(&normalized(&x, false), &w, Some(&bias), None);
+        // The gate, the up column and the result are each rounded.
+        rig.get(out).matches(&gate(&sums, width, Activation::Silu), 2.0 * BF16, width);
+    }
 }
 
 #[test]

@@ -1,8 +1,8 @@
 use recogem_kernels_cpu as cpu;
-use recogem_kernels_cuda::{Operand, Ptr, Quantized, Target, ops::*};
+use recogem_kernels_cuda::{BlasGemm, Call, Operand, Ptr, Quantized, Target, ops::*};
 
 use super::rows::{blank_squares, check_squares, normalized, permuted, put_squares};
-use crate::rig::{BF16, FP8, Host, Rig, way};
+use crate::rig::{BF16, FP8, Host, Rig};
 
 #[derive(Debug, Clone, Copy, PartialEq)]
 enum Path {
@@ -12,7 +12,7 @@ enum Path {
     HopperFp8,
 }
 
-/// The portable GEMMs have their `nth` tile.
+/// The portable GEMMs are run in their `nth` way, counted from the last, which is cuBLASLt's.
 fn layer(rig: &Rig, path: Path, nth: usize, [rows, width, hidden, experts, top_k]: [usize; 5]) {
     let fp8 = matches!(path, Path::PortableFp8 | Path::HopperFp8);
     let portable = matches!(path, Path::Portable | Path::PortableFp8);
@@ -52,9 +52,18 @@ fn layer(rig: &Rig, path: Path, nth: usize, [rows, width, hidden, experts, top_k
     let mut normed = x.clone();
     if portable {
         let gated = between.bf16().unwrap_or_else(|| rig.blank(between.rows(), hidden));
-        calls.push(way(groups.gemm(true, [input, up], gated, rig.target), nth));
+        let gemm = |first, operands, out| {
+            let scratch = rig.poison(BatchedExperts::bytes(&groups, first, operands));
+            let batched = BatchedExperts { scratch, workspace: rig.poison(BlasGemm::WORKSPACE) };
+            let Call::Choice(ways) = groups.gemm(first, operands, out, Some(batched), rig.target)
+            else {
+                unreachable!("there is a kernel, and cuBLASLt")
+            };
+            ways.iter().rev().cycle().nth(nth).unwrap().clone()
+        };
+        calls.push(gemm(true, [input, up], gated));
         calls.extend(between.fp8().map(|between| prepare(gated, None, Some(between))));
-        calls.push(way(groups.gemm(false, [between, down], parts, rig.target), nth));
+        calls.push(gemm(false, [between, down], parts));
     } else {
         let tiling = Tiling {
             warpgroups: groups.tile() / 64,
@@ -114,18 +123,20 @@ fn layer(rig: &Rig, path: Path, nth: usize, [rows, width, hidden, experts, top_k
     check_squares(rig, sums, &rig.get(out));
 }
 
-fn layers(rig: &Rig, path: Path) {
+fn layers(rig: &Rig, path: Path, nth: usize) {
     for shape in
         [[1, 40, 24, 3, 1], [50, 136, 72, 53, 3], [700, 264, 200, 5, 2], [90, 264, 16, 300, 9]]
     {
-        layer(rig, path, 0, shape);
+        layer(rig, path, nth, shape);
     }
 }
 
 fn portable_layers(path: Path) {
     let rig = Rig::new();
-    layers(&rig, path);
-    for (nth, rows) in (0..4).flat_map(|nth| [(nth, 60), (nth, 300)]) {
+    // Other cards are not offered cuBLASLt's way, and so need not have it.
+    let first = usize::from(!rig.target.capabilities.slow_mma);
+    (first..2).for_each(|nth| layers(&rig, path, nth));
+    for (nth, rows) in (first..6).flat_map(|nth| [(nth, 60), (nth, 300)]) {
         layer(&rig, path, nth, [rows, 328, 216, 3, 2]);
     }
 }
@@ -146,6 +157,6 @@ fn portable_experts_in_fp8() {
 #[ignore = "needs a GPU"]
 fn hopper_experts() {
     let rig = Rig::hopper();
-    layers(&rig, Path::Hopper);
-    layers(&rig, Path::HopperFp8);
+    layers(&rig, Path::Hopper, 0);
+    layers(&rig, Path::HopperFp8, 0);
 }

@@ -121,6 +121,11 @@ impl<'a> Emitter<'a> {
         self.backwards
     }
 
+    /// Notes a call of cuBLASLt, whose order we cannot choose.
+    pub fn ran_forwards(&mut self) {
+        self.backwards = false;
+    }
+
     pub fn contract(&self) -> &'a Contract {
         &self.bucket.plan.contract
     }

@@ -11,7 +11,7 @@ use crate::{
     formats::Format,
     kernels::{
         BlasGemm, Call, Matrix, Operand, Ptr,
-        ops::{self, Epilogue, Finish, GemmShape, Grouping, Groups, Tiling},
+        ops::{self, BatchedExperts, Epilogue, Finish, GemmShape, Grouping, Groups, Tiling},
     },
 };
 
@@ -168,7 +168,14 @@ impl Gemm<'_> {
     fn grouped(&self, e: &mut Emitter, groups: Groups, [a, w]: [Operand; 2]) -> Value {
         let (format, out) = (self.format(e), self.result(e, a));
         let gated = matches!(self.epilogue, Epilogue::Gated(_));
-        e.push(Class::Gemm, groups.gemm(gated, [a, w], *out, e.bucket.target));
+        let target = e.bucket.target;
+        // cuBLASLt rounds otherwise than our kernel, and a cached context must not depend on its bucket.
+        let scratch = (BatchedExperts::may_pay(&groups, target) && !e.is_invariant())
+            .then(|| e.arena.bytes(BatchedExperts::bytes(&groups, gated, [a, w])));
+        let workspace = e.at.arena.offset(e.at.layout.blas);
+        let batched = scratch.as_deref().map(|&scratch| BatchedExperts { scratch, workspace });
+        e.push(Class::Gemm, groups.gemm(gated, [a, w], *out, batched, target));
+        drop(scratch);
         let (_, Some(fp8)) = e.prepared(*out, format) else { return out.into() };
         // These rows are in the experts' tiles, so the live ones do not come first.
         e.push_on_all_rows(Class::Other, ops::prepare(*out, None, Some(*fp8)));
@@ -190,14 +197,26 @@ impl Gemm<'_> {
             _ => unreachable!("the passes that need the other epilogues ask for wgmma"),
         };
         let (workspace, invariant) = (e.at.arena.offset(e.at.layout.blas), e.is_invariant());
-        let factor = if input.unscaled { Finish::normed_scale(a.width()) } else { 1.0 };
+        let normed = input.unscaled && a.fp8().is_some();
+        let factor = if normed { Finish::normed_scale(a.width()) } else { 1.0 };
         let gemm = |bias, residual, out| {
-            Call::Blas(BlasGemm { a, w, factor, bias, residual, out, workspace, invariant })
+            Call::Blas(BlasGemm {
+                a,
+                w,
+                factor,
+                bias,
+                residual,
+                out,
+                workspace,
+                invariant,
+                batch: None,
+            })
         };
         let scales = a.fp8().filter(|_| !input.unscaled).map(|a| a.scales());
         if activation.is_none() && scales.is_none() {
             let out = self.result(e, a);
             e.push(Class::Gemm, gemm(bias, residual, *out));
+            e.ran_forwards();
             return out.into();
         }
         let format = self.format(e);
@@ -206,8 +225,10 @@ impl Gemm<'_> {
         let in_place = result.clone().filter(|_| !gated && residual.is_none());
         let sums = in_place.unwrap_or_else(|| e.matrix(a.rows(), w.rows()));
         e.push(Class::Gemm, gemm(None, None, *sums));
+        let norm = input.folded.as_ref().filter(|_| input.unscaled);
         let finish = Finish {
             sums: *sums,
+            input_norm: a.bf16().zip(norm.map(|norm| norm.eps)),
             scales,
             bias,
             activation,

@@ -8,7 +8,8 @@
 //! so a post-norm transformer's layers have no norm kernel either.
 //!
 //! cuBLASLt scales no rows. An RMS norm before its FP8 GEMMs still needs no kernel, since whoever
-//! quantises the input can leave it normalised.
+//! quantises the input can leave it normalised. In bf16 one before an FFN needs none either: the kernel
+//! that activates the sums scales them first.
 
 use std::iter::repeat;
 
@@ -26,7 +27,11 @@ pub fn run(program: &mut Program, bucket: Bucket) {
         let Op::Norm(norm) = &node.op else { return None };
         let folds = norm.width == program.width(node.out)
             && readers.all(node.out, |reader| takes(&reader.op, norm, node.out, wgmma));
-        let entirely = wgmma || bucket.is_fp8(stage) && folds_into_fp8(&readers, norm, node.out);
+        let entirely = wgmma
+            || match bucket.is_fp8(stage) {
+                true => folds_into_fp8(&readers, norm, node.out),
+                false => readers.all(node.out, |reader| matches!(reader.op, Op::Ffn(_))),
+            };
         let folded = || Op::Fused(Fused::FoldedNorm { norm: norm.clone(), entirely });
         folds.then(|| (node.out, Some(folded())))
     }));

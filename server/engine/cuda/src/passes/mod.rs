@@ -36,7 +36,7 @@ pub fn optimize(program: &mut Program, bucket: Bucket) -> Formats {
     qkv_attention::run(program, bucket, &formats);
     skip_single_key_attention(program);
     norm_rotary::run(program);
-    scale_queries::run(program, bucket);
+    scale_queries::run(program);
     query_projection::run(program, bucket, &formats);
     merge_rotary::run(program);
     shared_expert::run(program, bucket);

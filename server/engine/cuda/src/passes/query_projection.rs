@@ -12,7 +12,7 @@ use crate::{
     kernels::ops::Attention,
 };
 
-/// Queries must be scaled already, which they are exactly if the wgmma kernel runs their attention.
+/// Queries must be scaled already.
 pub fn run(program: &mut Program, bucket: Bucket, formats: &Formats) {
     let (readers, mut edits) = (Readers::new(program), Vec::new());
     let max_len = bucket.plan.contract.max_context();
@@ -25,6 +25,7 @@ pub fn run(program: &mut Program, bucket: Bucket, formats: &Formats) {
             let (beams, head_dim) = (bucket.rows(step), attention.head_dim);
             let heads = program.width(node.out) / head_dim;
             if reader.op.properties() == Properties::UNMASKED_ATTENTION
+                && bucket.attends_with_wgmma(attention)
                 && attention.prefix.is_empty()
                 && formats.of(linear.input).bf16
                 && Attention::can_project([bucket.batch, beams, heads, head_dim, max_len])

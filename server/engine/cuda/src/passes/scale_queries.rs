@@ -1,24 +1,22 @@
 //! Moves an attention's scale into whatever makes its queries, where it is free.
 //!
 //! The scores then come out of the tensor cores in base 2, ready for the exponential. That spares the
-//! wgmma kernel a multiplication for each score, which is 1 to 3% of a batch on an H100.
+//! kernel a multiplication for each score, which is 1 to 3% of a batch on an H100.
 
 use std::f32::consts::{LN_2, LOG2_E};
 
 use recogem_engine_stages::{Attention, Readers};
 
-use crate::{
-    bucket::Bucket,
-    fused::{Fused, Op, Program},
-};
+use crate::fused::{Fused, Op, Program};
 
-pub fn run(program: &mut Program, bucket: Bucket) {
+pub fn run(program: &mut Program) {
     let (readers, mut edits) = (Readers::new(program), Vec::new());
     for node in program.nodes() {
         let Some(reader) = readers.only(node.out) else { continue };
         let Op::Attention(attention) = &reader.op else { continue };
         let Attention { query, scale, context, .. } = attention;
-        if *query != node.out || context.is_none() || !bucket.attends_with_wgmma(attention) {
+        let is_plain = attention.bias.is_none() && attention.activation.is_none();
+        if *query != node.out || context.is_none() || !is_plain {
             continue;
         }
         let factor = scale * LOG2_E;

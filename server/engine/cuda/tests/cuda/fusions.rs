@@ -47,16 +47,15 @@ fn one_layer() -> Value {
 }
 
 #[test]
-fn norms_fold_entirely_into_our_gemms_and_only_their_gain_into_others() {
+fn norms_fold_entirely_into_our_gemms_and_before_cublaslt_only_into_an_ffn() {
     let norms = "blocks.0.cross_norm blocks.0.self_norm blocks.0.ffn_norm head_norm";
     assert_eq!(
         fused!(optimized(one_layer(), HOPPER), Fused::FoldedNorm { entirely: true, .. }),
         norms
     );
-    assert_eq!(
-        fused!(optimized(one_layer(), portable()), Fused::FoldedNorm { entirely: false, .. }),
-        norms
-    );
+    let program = optimized(one_layer(), portable());
+    assert_eq!(fused!(program, Fused::FoldedNorm { .. }), norms);
+    assert_eq!(fused!(program, Fused::FoldedNorm { entirely: true, .. }), "blocks.0.ffn_norm");
 }
 
 fn is_norm(op: &Op<Fused>) -> bool {
@@ -187,7 +186,7 @@ fn qkv_attention_declines_what_its_kernel_cannot_do() {
 }
 
 #[test]
-fn the_scale_moves_into_the_queries_of_wgmma_attention_alone() {
+fn the_scale_moves_into_the_queries_of_attention_over_the_context() {
     let scales = |graph, target| {
         let program = with_formats(graph, "", target, 128).0;
         let nodes = program.stages[STEP_1].nodes.iter();
@@ -199,10 +198,10 @@ fn the_scale_moves_into_the_queries_of_wgmma_attention_alone() {
         }))
     };
     let qwen3 = || qwen3(json!({"num_hidden_layers": 1}));
-    assert_eq!(scales(one_layer(), HOPPER), [LOG2_E / 8.0, LN_2]);
-    assert_eq!(scales(qwen3(), HOPPER), [LOG2_E / 8.0, 1.0, LN_2]);
-    assert_eq!(scales(one_layer(), portable()), [0.125]);
-    assert_eq!(scales(qwen3(), portable()), [1.0, 1.0, 0.125]);
+    for target in [HOPPER, portable()] {
+        assert_eq!(scales(one_layer(), target), [LOG2_E / 8.0, LN_2]);
+        assert_eq!(scales(qwen3(), target), [LOG2_E / 8.0, 1.0, LN_2]);
+    }
     let with_residual = edited(one_layer(), "blocks.0.cross_q", json!({"residual": "token"}));
     assert_eq!(scales(with_residual, HOPPER), [0.125]);
 }
