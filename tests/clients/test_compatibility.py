@@ -1,4 +1,4 @@
-"""All that release 0.1 had is still there. Its lists, in `tests/release-0.1`, never change."""
+"""All that each release had is still there. Its lists, in `tests/release-*`, never change."""
 
 import json
 import re
@@ -8,7 +8,7 @@ import httpx
 import pytest
 from conftest import BINARY, ROOT, TENT, run
 
-FIRST = ROOT / "tests/release-0.1"
+each_release = pytest.mark.parametrize("release", ["release-0.1", "release-0.2"])
 
 
 def flags(*command):
@@ -55,14 +55,16 @@ SURFACES = {
 }
 
 
+@each_release
 @pytest.mark.parametrize("surface", SURFACES)
-def test_no_name_is_gone(surface, serve):
-    first = set((FIRST / f"{surface}.txt").read_text().splitlines())
-    assert first and first - set(SURFACES[surface](serve)) == set()
+def test_no_name_is_gone(release, surface, serve):
+    old = set((ROOT / "tests" / release / f"{surface}.txt").read_text().splitlines())
+    assert old and old - set(SURFACES[surface](serve)) == set()
 
 
-def test_the_api_breaks_no_client(tmp_path):
+@each_release
+def test_the_api_breaks_no_client(release, tmp_path):
     path = "recogem/v1/recommender.proto"
     (tmp_path / path).parent.mkdir(parents=True)
-    shutil.copy(FIRST / "recommender.proto", tmp_path / path)
+    shutil.copy(ROOT / "tests" / release / "recommender.proto", tmp_path / path)
     run("buf", "breaking", ROOT / "server/api/proto", "--against", tmp_path)

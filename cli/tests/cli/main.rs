@@ -5,6 +5,7 @@ mod cards;
 mod catalogs;
 mod cluster;
 mod common;
+mod compatibility;
 mod eval;
 mod fleet;
 mod publishing;
