@@ -79,7 +79,7 @@ def test_published_model(name, tmp_path, report):
 def test_pretrained_llm_errs_as_pytorch_does(precision, tmp_path, report):
     """Its activations pass 20,000, which no small or random model's do."""
     model, tokenizer = with_sid_tokens(LLM, tmp_path / "model")
-    policy = {"beam": 64, "max_batch": 1, "max_context": 128, "constrain": False}
+    policy = {"beam": 64, "max_batch": 1, "max_history": 16, "constrain": False}
     lengths = range(1, 17)
     scenario = Scenario(tokenizer, policy | {"prompt": CHAT, "precision": precision}, lengths)
     answers = scenario.answers(tmp_path, tmp_path / "model")
