@@ -100,8 +100,28 @@ impl KernelCache {
 }
 
 #[cfg(test)]
+#[path = "../../../server/testing/damage.rs"]
+mod damage;
+
+#[cfg(test)]
 mod tests {
-    use super::*;
+    use super::{damage::damaged, *};
+
+    #[test]
+    fn any_damage_to_a_file_is_a_miss_that_mends_it() {
+        let folder = tempfile::tempdir().unwrap();
+        let cache = KernelCache(Some(folder.path().into()));
+        let path = folder.path().join("key").with_extension(EXTENSION);
+        let cubin = Vec::from_iter(0..50);
+        let get = || cache.get_or_make("key", || Ok(cubin.clone())).unwrap();
+        get();
+        let original = fs::read(&path).unwrap();
+        let copies = damaged(&original, &["", "\0\0\0\0"], 1).filter(|bytes| *bytes != original);
+        for bytes in copies.take(300).chain([Vec::new(), original[..31].to_vec()]) {
+            fs::write(&path, bytes).unwrap();
+            assert_eq!([get(), get()], [(cubin.clone(), true), (cubin.clone(), false)]);
+        }
+    }
 
     #[test]
     fn a_damaged_file_is_a_miss_and_only_the_least_recent_kernels_are_deleted() {

@@ -33,6 +33,10 @@ pub fn compile(
     });
     let cubins: Vec<_> = compiled.collect::<Result<_, Error>>()?;
     disk.trim();
+    serialize(&cubins)
+}
+
+fn serialize(cubins: &[(String, Vec<u8>)]) -> Result<Vec<u8>, Error> {
     let views = cubins.iter().map(|(key, bytes)| {
         (
             key,
@@ -50,4 +54,33 @@ pub fn cubins(engines: &[Bytes]) -> HashMap<String, &[u8]> {
             .ok()
     });
     bundles.flat_map(|bundle| bundle.tensors()).map(|(key, cubin)| (key, cubin.data())).collect()
+}
+
+#[cfg(test)]
+#[path = "../../../testing/damage.rs"]
+mod damage;
+
+#[cfg(test)]
+mod tests {
+    use super::{damage::damaged, *};
+
+    #[test]
+    fn a_damaged_engine_is_left_out_or_read_whole_and_hides_no_other() {
+        let of = |keys: &[&str]| {
+            let cubins = keys.iter().map(|&key| (key.into(), key.repeat(9).into_bytes()));
+            serialize(&Vec::from_iter(cubins)).unwrap()
+        };
+        let (original, intact) = (of(&["a", "bb", "ccc"]), Bytes::from(of(&["intact"])));
+        let words = ["", "0", "-1", "1e9", "18446744073709551615", "F32", "[", "\"", "null"];
+        let mut refused = 0;
+        for bytes in damaged(&original, &words, 1).take(5000) {
+            let engines = [bytes.into(), intact.clone()];
+            let mut found = cubins(&engines);
+            assert_eq!(found.remove("intact"), Some("intact".repeat(9).as_bytes()));
+            let size: usize = found.values().map(|cubin| cubin.len()).sum();
+            assert!(found.is_empty() || size == 9 * "abbccc".len(), "{:?}", engines[0]);
+            refused += usize::from(found.is_empty());
+        }
+        assert!((1000..4900).contains(&refused), "{refused}");
+    }
 }
