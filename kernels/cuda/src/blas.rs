@@ -14,7 +14,7 @@ const CANDIDATES: usize = 8;
 /// The rows on which two algorithms' rounding is compared.
 const COMPARED_ROWS: usize = 128;
 
-/// It starts with the number of rows.
+/// See [`BlasGemm::shape`]. The number of rows is first.
 type Shape = [usize; 11];
 
 /// `out = factor · a · wᵀ + bias + residual`. `w` has a row for each padded column of `out`.
@@ -68,10 +68,12 @@ impl BlasGemm {
         ]
     }
 
+    /// The rows of `w` that one GEMM multiplies by.
     pub(crate) fn columns(&self) -> usize {
         if self.batch.is_some() { self.out.width } else { self.w.rows() }
     }
 
+    /// The bytes that every matrix's address is a multiple of.
     fn alignment(&self) -> usize {
         let residual = self.residual.unwrap_or(self.out);
         let addresses = [self.a.ptr(), self.w.ptr(), residual.ptr, self.out.ptr];
@@ -80,6 +82,7 @@ impl BlasGemm {
     }
 }
 
+/// What the library does not support is [`Error::Unavailable`], so that tuning can drop that way.
 impl From<CublasError> for Error {
     fn from(error: CublasError) -> Self {
         let text = format!("cuBLASLt: {:?}", error.0);

@@ -1,6 +1,8 @@
 //! Chooses among the ways to do a call by timing them, once for each shape. That beats the
 //! cost model alone by up to 1.5%.
 
+use std::slice;
+
 use crate::{Call, Error, Stream};
 
 /// A timed run repeats a short call up to so many times, which hides what starting a run costs.
@@ -24,8 +26,8 @@ impl Stream {
             match call {
                 Call::Blas(gemm) => self.gpu.blas.tune(self, gemm, rest),
                 // A part may read addresses that those before it have written.
-                Call::Sequence(parts) => (0..parts.len()).try_for_each(|nth| {
-                    self.tune(&parts[nth], rest).and_then(|()| self.enqueue(&parts[nth..=nth]))
+                Call::Sequence(parts) => parts.iter().try_for_each(|part| {
+                    self.tune(part, rest).and_then(|()| self.enqueue(slice::from_ref(part)))
                 }),
                 Call::Choice(ways) if !self.gpu.chosen.lock().contains_key(&call.shape()) => {
                     // A way for which cuBLASLt has no algorithm on this card drops out.

@@ -176,8 +176,8 @@ impl Attention {
             self;
         let (groups, same) = (keys.width / head_dim, keys == values);
         let grid = self.portable_grid(fragments);
-        // Blocks that all run at once end sooner with fewer tiles. A token's rounding depends on the
-        // tile, so all batches of tokens have the same.
+        // If all blocks run at once, larger tiles of keys end sooner. Only beams get them: rounding depends
+        // on the tile, and a cached token must have the same bits in every batch.
         let lone =
             self.rows().0 > 0 && grid.iter().product::<usize>() <= Target::USUAL_MULTIPROCESSORS;
         let tile = match head_dim {

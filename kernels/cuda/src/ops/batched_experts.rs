@@ -20,7 +20,8 @@ pub struct BatchedExperts {
 }
 
 impl BatchedExperts {
-    /// With fewer rows for each expert, reading the weights takes the time.
+    /// Whether this way is worth timing. Where experts have too few rows for large tiles, reading the
+    /// weights takes the time, and faster instructions gain nothing.
     pub fn may_pay(groups: &Groups, target: Target) -> bool {
         target.capabilities.slow_mma && groups.tile() > 64
     }
@@ -29,6 +30,7 @@ impl BatchedExperts {
         sizes(groups, first, operands).iter().sum()
     }
 
+    /// The arguments are those of [`Groups::gemm`].
     pub(super) fn call(
         self,
         groups: &Groups,

@@ -2,7 +2,8 @@
 //!
 //! No row is copied. The first GEMM gathers its rows, and the second weighs each result and
 //! writes it to row `row * top_k + k`, so combining them is a plain sum. Gathering is no faster than
-//! a copy in a large batch, but saves a small batch a kernel.
+//! a copy in a large batch, but saves a small batch a kernel. [`BatchedExperts`] is the exception: it
+//! copies rows so that cuBLASLt can multiply them.
 
 use super::{BatchedExperts, Routing};
 use crate::{

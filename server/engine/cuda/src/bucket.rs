@@ -38,8 +38,7 @@ impl Bucket<'_> {
 
     /// Whether the wgmma kernel runs an attention's part over the context.
     pub fn attends_with_wgmma(&self, attention: &Attention) -> bool {
-        let plain = attention.bias.is_none() && attention.activation.is_none();
-        ops::Attention::uses_wgmma(self.target, attention.head_dim, plain)
+        ops::Attention::uses_wgmma(self.target, attention.head_dim, is_plain(attention))
     }
 
     /// Whether a stage's projections and experts are in FP8.
@@ -58,4 +57,9 @@ impl Bucket<'_> {
 /// Whether the context stage is a prefill or an encoder, which costs as much as the steps or more.
 pub fn has_context_attention(plan: &Plan) -> bool {
     plan.context.nodes.iter().any(|node| matches!(node.op, Op::Attention { .. }))
+}
+
+/// Whether an attention is a softmax of its scores alone, with no bias.
+pub fn is_plain(attention: &Attention) -> bool {
+    attention.bias.is_none() && attention.activation.is_none()
 }

@@ -183,7 +183,7 @@ impl Pool {
         Reuse { lookups: planned, tokens, before, after }
     }
 
-    /// A free slot, unless the running batch holds them all.
+    /// A free slot, for which the oldest block may be evicted. `None` if the running batch holds them all.
     fn block(&self, contexts: &Contexts) -> Option<Arc<Block<Slot>>> {
         loop {
             let number = self.free.lock().pop();
@@ -194,7 +194,8 @@ impl Pool {
         }
     }
 
-    /// Puts `list` in the pinned memory from word `used` on.
+    /// The call that makes the copies of `list`, which it puts in the pinned memory from word `used` on.
+    /// `kind` is an index of [`Pool::values`].
     fn copy(
         &mut self,
         kind: usize,

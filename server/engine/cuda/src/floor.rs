@@ -57,13 +57,14 @@ impl Narrowing {
 
 /// What a flow's requests have needed.
 pub struct Floors {
-    /// A pass over the steps takes as long as so many more rows would. Without it, every search is
-    /// narrowed, to widths that half of them outgrow.
+    /// The fixed cost of one more pass over the steps, as a number of rows. `None` is for tests: every
+    /// search is then narrowed, to widths that half of them outgrow.
     pass_rows: Option<f32>,
     /// By the logarithm of `top_k`.
     classes: HashMap<u32, Class>,
 }
 
+/// The recent requests with a similar `top_k`.
 #[derive(Default)]
 struct Class {
     samples: VecDeque<Sample>,
@@ -79,6 +80,7 @@ struct Sample {
     needed: SmallVec<[f32; 4]>,
 }
 
+/// A limit on each step's rows, and what it would have done for a class's samples.
 struct Choice {
     widths: Vec<f32>,
     /// The mean rows of a plain search, and what these widths save of them.

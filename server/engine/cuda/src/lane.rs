@@ -70,7 +70,7 @@ impl Lane {
         })
     }
 
-    /// Waits for the stream, and gives the words of each of the first `requests`.
+    /// Waits for the stream, and gives the backpointers of each of the first `requests`.
     fn download_backpointers(
         &mut self,
         batch: Batch,

@@ -5,7 +5,7 @@
 //! | Bucket | A size that batches are rounded up to: of context tokens, or of requests |
 //! | Live row | A beam that the model must run on. The card packs and counts each step's, and kernels skip the rest |
 //! | Program | A plan's stages. [`passes`] rewrites them for one flow, card and bucket |
-//! | Call | One launch of a kernel, as data. `emit/` makes them from a program, without a card |
+//! | Call | A launch of a kernel or of cuBLASLt, or a choice among such, as data. `emit/` makes them from a program, without a card |
 //! | Constant | What calls read and no batch writes: a weight, a table or an array of the catalog |
 //! | Arena | A contract's working memory, as one block. Its *layout* is the part that every bucket shares |
 //! | Workspace | An arena with its stream and pinned buffers, which a contract's versions take turns in |

@@ -11,7 +11,7 @@ use crate::{
 const MAX_WIDTH: usize = 16_384;
 /// Routing counts in shared memory.
 const MAX_EXPERTS: usize = 4096;
-/// Each is described among its kernel's parameters.
+/// The inputs of one `concat` or `map` must all fit in its kernel's parameters.
 const MAX_OPERANDS: usize = 256;
 /// Rows are indexed by 32 bits, with room for each one's experts.
 const MAX_ROWS: usize = 1 << 24;

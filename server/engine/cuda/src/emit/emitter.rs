@@ -121,7 +121,7 @@ impl<'a> Emitter<'a> {
         self.backwards
     }
 
-    /// Notes a call of cuBLASLt, whose order we cannot choose.
+    /// Notes a call of cuBLASLt, which we take to run from its first rows to its last.
     pub fn ran_forwards(&mut self) {
         self.backwards = false;
     }
@@ -132,6 +132,10 @@ impl<'a> Emitter<'a> {
 
     pub fn constant(&self, constant: Constant) -> Ptr {
         (self.at.constant)(constant)
+    }
+
+    pub fn blas_workspace(&self) -> Ptr {
+        self.at.arena.offset(self.at.layout.blas)
     }
 
     /// The address of a word of the batch's upload.

@@ -169,10 +169,10 @@ impl Gemm<'_> {
         let (format, out) = (self.format(e), self.result(e, a));
         let gated = matches!(self.epilogue, Epilogue::Gated(_));
         let target = e.bucket.target;
-        // cuBLASLt rounds otherwise than our kernel, and a cached context must not depend on its bucket.
+        // cuBLASLt and our kernel round differently, so rows that the context cache may keep get no choice.
         let scratch = (BatchedExperts::may_pay(&groups, target) && !e.is_invariant())
             .then(|| e.arena.bytes(BatchedExperts::bytes(&groups, gated, [a, w])));
-        let workspace = e.at.arena.offset(e.at.layout.blas);
+        let workspace = e.blas_workspace();
         let batched = scratch.as_deref().map(|&scratch| BatchedExperts { scratch, workspace });
         e.push(Class::Gemm, groups.gemm(gated, [a, w], *out, batched, target));
         drop(scratch);
@@ -196,7 +196,7 @@ impl Gemm<'_> {
             Epilogue::Gated(activation) => (Some(activation), None, true),
             _ => unreachable!("the passes that need the other epilogues ask for wgmma"),
         };
-        let (workspace, invariant) = (e.at.arena.offset(e.at.layout.blas), e.is_invariant());
+        let (workspace, invariant) = (e.blas_workspace(), e.is_invariant());
         let normed = input.unscaled && a.fp8().is_some();
         let factor = if normed { Finish::normed_scale(a.width()) } else { 1.0 };
         let gemm = |bias, residual, out| {

@@ -7,7 +7,10 @@ use std::f32::consts::{LN_2, LOG2_E};
 
 use recogem_engine_stages::{Attention, Readers};
 
-use crate::fused::{Fused, Op, Program};
+use crate::{
+    bucket::is_plain,
+    fused::{Fused, Op, Program},
+};
 
 pub fn run(program: &mut Program) {
     let (readers, mut edits) = (Readers::new(program), Vec::new());
@@ -15,8 +18,7 @@ pub fn run(program: &mut Program) {
         let Some(reader) = readers.only(node.out) else { continue };
         let Op::Attention(attention) = &reader.op else { continue };
         let Attention { query, scale, context, .. } = attention;
-        let is_plain = attention.bias.is_none() && attention.activation.is_none();
-        if *query != node.out || context.is_none() || !is_plain {
+        if *query != node.out || context.is_none() || !is_plain(attention) {
             continue;
         }
         let factor = scale * LOG2_E;
