@@ -18,6 +18,8 @@ constexpr int REACH = MAX_LEN + AFTER;
 // Where the queries would leave too few registers, each thread keeps its own in shared memory, after the tiles.
 constexpr bool PARKED = FRAGMENTS > 1 && HEAD_DIM > 64;
 constexpr int SHARED_BYTES = 2 * STAGE + PARKED * FRAGMENTS * DEPTH * THREADS * sizeof(Vec);
+// Zero leaves the blocks on a multiprocessor to the compiler. For this one shape it would spill to fit a fifth.
+constexpr int LEAST_BLOCKS = __CUDA_ARCH__ == 800 && HEAD_DIM == 24 && FRAGMENTS == 1 && KEYS == 64 ? 4 : 0;
 
 // Starts the block's copy of one head's tile, from `row` on. Rows from the `count`-th on are zeros. Addresses differ by
 // constants, since the instructions that work them out would otherwise outnumber the multiplications.
@@ -37,7 +39,7 @@ DEVICE void copy_tile(u32 tile, Matrix from, u32 row, u32 head, int count) {
 // Request r's context is rows `spans[r].x..spans[r].y`, and `query_spans` gives its queries likewise: up to BEAMS
 // beams, or if that is zero its context's last tokens. `bias` is [HEADS, 2 * REACH - 1], and beams stand AFTER
 // positions past the context's last. `scale` and `normalizers` are in base 2.
-extern "C" __global__ void __launch_bounds__(THREADS)
+extern "C" __global__ void __launch_bounds__(THREADS, LEAST_BLOCKS)
     attention(Matrix out, Matrix queries, Matrix keys, Matrix values, const uint2* spans, const uint2* query_spans,
               float* normalizers, const float* bias, float scale, u32 backwards) {
   extern __shared__ Vec dynamic_shared[];
