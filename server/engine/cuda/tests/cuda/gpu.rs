@@ -25,7 +25,7 @@ use recogem_engine_reference::{
 use recogem_engine_stages::testing::{self, edited, lazy, qwen3};
 use serde_json::json;
 
-use crate::models::{SMALL, exported, plan, small, wide_post_norm};
+use crate::models::{SMALL, busy_experts, exported, plan, small, wide_post_norm};
 
 fn card(portable: bool) -> Cuda {
     let cuda = Cuda::open().unwrap();
@@ -315,6 +315,19 @@ fn all_graphs_give_them_in_fp8() {
     for (name, plan) in exported(Fp8, "beam: 64, max_batch: 5").into_iter().chain(imported) {
         check_against_cpu(name, plan, false);
     }
+}
+
+/// Where `mma.sync` is slow, staging runs both cuBLASLt's batch and our kernel, and keeps the faster.
+#[test]
+#[ignore = "needs a GPU"]
+fn portable_experts_in_a_large_batch_give_the_cpus_results() {
+    check_against_cpu("busy experts", busy_experts(Bf16), true);
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn portable_experts_in_a_large_batch_give_them_in_fp8() {
+    check_against_cpu("busy experts", busy_experts(Fp8), true);
 }
 
 #[test]

@@ -9,7 +9,7 @@ use recogem_engine_cuda::{CatalogSize, Target, footprint, kernels, kernels_for};
 
 use recogem_engine_stages::testing::{self, gpt, post_norm, unusual};
 
-use crate::models::{ARCHITECTURES, SMALL, extremes, plan, small};
+use crate::models::{ARCHITECTURES, SMALL, busy_experts, extremes, plan, small};
 
 fn target(arch: &str) -> Target {
     arch.parse().unwrap()
@@ -42,6 +42,22 @@ fn keys_and_values_that_make_up_a_stacked_projection_are_not_copied_for_the_step
     };
     assert!(!copies(post_norm(128, 64)));
     assert!(copies(gpt()), "its queries would take a third more memory");
+}
+
+#[test]
+fn experts_are_offered_to_cublaslt_only_with_many_rows_and_slow_mma() {
+    let is_offered = |plan: &Plan, target| {
+        kernels(plan, target).unwrap().iter().any(|kernel| kernel.name == "dispatch")
+    };
+    for precision in [Bf16, Fp8] {
+        let busy = busy_experts(precision);
+        assert!(is_offered(&busy, target("sm_100")));
+        assert!(is_offered(&busy, target("sm_90").portable()));
+        for arch in ["sm_89", "sm_90", "sm_120"] {
+            assert!(!is_offered(&busy, target(arch)), "{arch}");
+        }
+        assert!(!is_offered(&plan("lazy", 1, precision), target("sm_100")));
+    }
 }
 
 #[test]

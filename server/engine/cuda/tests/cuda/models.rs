@@ -3,7 +3,7 @@ use recogem_contract::{MAX_BEAM, PerStep, Plan, Policy, Precision};
 use recogem_engine_stages::testing::{self, gpt, post_norm, unusual};
 use serde_json::json;
 
-/// Between them and [`exported`], these use every kernel.
+/// Between them, [`exported`] and [`busy_experts`], these use every kernel.
 pub const SMALL: [&str; 3] = ["lazy", "t5", "qwen3"];
 
 pub fn small() -> serde_json::Value {
@@ -71,4 +71,12 @@ pub fn wide_post_norm(precision: Precision) -> Plan {
     let policy =
         format!("{{beam: 512, max_batch: 16, constrain: false, precision: {}}}", json!(precision));
     testing::plan(post_norm(1024, 2048), &policy)
+}
+
+/// The small lazy decoder, in so large a batch that its experts get over 128 rows each on average.
+/// Where `mma.sync` is slow, cuBLASLt's batch then competes with our experts' kernel.
+pub fn busy_experts(precision: Precision) -> Plan {
+    let policy = format!("{{max_batch: 8, constrain: false, precision: {}}}", json!(precision));
+    let workload = Workload::find(&small().to_string(), "lazy").unwrap();
+    workload.plan(&Policy::from_yaml(&policy).unwrap()).unwrap()
 }

@@ -16,7 +16,7 @@ use recogem_engine_stages::testing::{self, unusual};
 use recogem_kernels_cuda::{Cubin, Kernel};
 use serde_json::json;
 
-use crate::models::{ARCHITECTURES, SMALL, extremes, plan, small, wide_post_norm};
+use crate::models::{ARCHITECTURES, SMALL, busy_experts, extremes, plan, small, wide_post_norm};
 
 /// Between them, the profiles use every policy part, and every kind of softmax.
 const PROFILES: &str = "
@@ -86,6 +86,14 @@ fn every_kernel_compiles_for_every_architecture() {
         let all = BTreeSet::from_iter(plans.flat_map(|plan| kernels(&plan, target).unwrap()));
         // Blackwell's compiler spills a few registers of attention with small heads.
         compile(&all, target, if target.arch < 100 { 0 } else { 64 });
+        compiled.extend(all.iter().map(|kernel| kernel.name.to_owned()));
+    }
+    // Of the cards without wgmma, only sm_100 and its kin run experts on cuBLASLt, or widen FP8.
+    let target = "sm_100".parse().unwrap();
+    for precision in [Bf16, Fp8] {
+        let mut all = BTreeSet::from_iter(kernels(&busy_experts(precision), target).unwrap());
+        all.retain(|kernel| ["dispatch", "scatter", "grouped"].contains(&kernel.name));
+        compile(&all, target, 0);
         compiled.extend(all.iter().map(|kernel| kernel.name.to_owned()));
     }
     let ops = concat!(env!("CARGO_MANIFEST_DIR"), "/../../../kernels/cuda/src/ops");
