@@ -186,7 +186,9 @@ impl<'a> Problem<'a> {
             problem.layouts.push(layout);
             if let Some(batch) = gemm.batch {
                 let mode = sys::cublasLtBatchMode_t::CUBLASLT_BATCH_MODE_POINTER_ARRAY;
-                set_layout(layout, CUBLASLT_MATRIX_LAYOUT_BATCH_MODE, mode as u32)?;
+                let too_old = |_| Error::Unavailable("this needs cuBLASLt 12.9 or later".into());
+                set_layout(layout, CUBLASLT_MATRIX_LAYOUT_BATCH_MODE, mode as u32)
+                    .map_err(too_old)?;
                 set_layout(layout, CUBLASLT_MATRIX_LAYOUT_BATCH_COUNT, batch.count as u32)?;
             }
         }

@@ -7,7 +7,8 @@
 
 extern "C" __global__ void dispatch(const bf16** pointers, u32 tiles, Output<FP8> tiled, Output<FP8> in, Output<FP8> w,
                                     Matrix sums, Groups groups) {
-  begin();
+  // cuBLASLt's kernel must not start early, since it might read the addresses before it waits for this one.
+  await_inputs();
   u32 row = GATHER ? thread_index() / 32 : thread_index() * TILE;
   u32 lane = GATHER ? threadIdx.x % 32 : 0;
   u32 tile = row / TILE;
