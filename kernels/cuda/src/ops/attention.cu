@@ -18,8 +18,8 @@ constexpr int REACH = MAX_LEN + AFTER;
 // Where the queries would leave too few registers, each thread keeps its own in shared memory, after the tiles.
 constexpr bool PARKED = FRAGMENTS > 1 && HEAD_DIM > 64;
 constexpr int SHARED_BYTES = 2 * STAGE + PARKED * FRAGMENTS * DEPTH * THREADS * sizeof(Vec);
-// Zero leaves the blocks on a multiprocessor to the compiler. For this one shape it would spill to fit a fifth.
-constexpr int LEAST_BLOCKS = __CUDA_ARCH__ == 800 && HEAD_DIM == 24 && FRAGMENTS == 1 && KEYS == 64 ? 4 : 0;
+// Zero leaves the blocks on a multiprocessor to the compiler, which for small heads may spill to fit a fifth.
+constexpr int LEAST_BLOCKS = HEAD_DIM <= 32 && FRAGMENTS == 1 && KEYS <= 64 ? 4 : 0;
 
 // Starts the block's copy of one head's tile, from `row` on. Rows from the `count`-th on are zeros. Addresses differ by
 // constants, since the instructions that work them out would otherwise outnumber the multiplications.
