@@ -48,6 +48,8 @@ pub fn build(
 
 /// Builds a version from files. Without `policy`, the checkpoint's own `policy.yaml` is taken if
 /// it has one. Only the columns that the policy uses are kept.
+// Inline, for the same reason as `Policy::from_yaml`.
+#[inline]
 pub fn build_files(
     name: &str,
     checkpoint: &Path,
@@ -61,6 +63,8 @@ pub fn build_files(
     build(name, &checkpoint, &Listing::read_with(catalog, &options, &|_, _| {})?, &policy)
 }
 
+// Inline, for the same reason as `Policy::from_yaml`.
+#[inline]
 pub fn read_policy(path: &Path) -> Result<Policy> {
     let read = || {
         let text = fs::read_to_string(path)?;

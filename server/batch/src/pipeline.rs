@@ -31,7 +31,15 @@ const TABLE_ROWS: usize = 4096;
 /// Call it within a Tokio runtime.
 pub fn answers(
     runtime: Runtime,
-    mut rows: impl Iterator<Item = Result<Row>> + Send + 'static,
+    rows: impl Iterator<Item = Result<Row>> + Send + 'static,
+) -> impl Stream<Item = Result<Vec<Answer>>> + Send + 'static {
+    start(runtime, Box::new(rows))
+}
+
+/// Not generic, so that it is optimised with this crate, whatever its caller's level.
+fn start(
+    runtime: Runtime,
+    mut rows: Box<dyn Iterator<Item = Result<Row>> + Send>,
 ) -> impl Stream<Item = Result<Vec<Answer>>> + Send + 'static {
     let (started, in_order) = mpsc::channel(GROUPS_IN_FLIGHT);
     let (tasks, budget) = (Handle::current(), Arc::new(Semaphore::new(BUDGET)));

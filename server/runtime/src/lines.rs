@@ -40,8 +40,17 @@ type Line = Result<Vec<u8>, Vec<u8>>;
 pub async fn answer(
     runtime: Runtime,
     input: impl Read + Send + 'static,
-    mut output: impl Write + Send + 'static,
+    output: impl Write + Send + 'static,
 ) -> io::Result<Totals> {
+    start(runtime, Box::new(input), Box::new(output)).await?
+}
+
+/// Neither generic nor async, so that it is optimised with this crate, whatever its caller's level.
+fn start(
+    runtime: Runtime,
+    input: Box<dyn Read + Send>,
+    mut output: Box<dyn Write + Send>,
+) -> JoinHandle<io::Result<Totals>> {
     let (started, mut in_order) =
         mpsc::channel::<(JoinHandle<Line>, OwnedSemaphorePermit)>(2 * runtime.window());
     let (tasks, budget) = (Handle::current(), Arc::new(Semaphore::new(BUDGET)));
@@ -62,7 +71,7 @@ pub async fn answer(
         }
         Ok(())
     });
-    let writer = spawn_blocking(move || {
+    spawn_blocking(move || {
         let (mut totals, mut output) =
             (Totals::default(), io::BufWriter::with_capacity(1 << 16, &mut output));
         while let Some((task, _reserved)) = in_order.blocking_recv() {
@@ -78,8 +87,7 @@ pub async fn answer(
             }
         }
         reader.join().expect("reading lines does not panic").map(|()| totals)
-    });
-    writer.await?
+    })
 }
 
 /// Estimates the memory that a line takes as a request, a query and an answer.

@@ -206,6 +206,8 @@ pub struct SharedSid {
 }
 
 impl Policy {
+    // Inline, so that the large parser is compiled by the command, which optimises less.
+    #[inline]
     pub fn from_yaml(text: &str) -> Result<Self, Error> {
         let mut track = serde_path_to_error::Track::new();
         // Otherwise the `NO` of `region: NO` would be false, and `store: 007` would be 7.
@@ -226,6 +228,8 @@ impl Policy {
     }
 
     /// The JSON Schema of `policy.yaml`, in the draft that editors know best.
+    // Inline, so that only a caller compiles it.
+    #[inline]
     pub fn schema() -> Schema {
         SchemaSettings::draft07().into_generator().into_root_schema_for::<Self>()
     }
