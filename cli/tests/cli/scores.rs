@@ -1,8 +1,5 @@
 //! An export's `scores.json`, which `build` checks the graph against.
 
-#[path = "../../../server/testing/damage.rs"]
-mod damage;
-
 use std::fs;
 
 use recogem_build::Checkpoint;
@@ -23,7 +20,8 @@ fn damaged_scores_are_refused_and_never_pass() {
     };
     let json = br#"{"sids":[[0,1,2],[7,7,0]],"requests":[{"inputs":[{"len":2,"ids":[1,2,0,3,4,1],"dense":[]}],"scores":[1.5,2.5]}]}"#;
     assert!(check(json).unwrap_err().to_string().contains("does not reproduce"));
-    for json in damage::damaged(json, &["", "0", "9", ",1", "[]", "e99", "4294967295"], 1).take(600)
+    for json in
+        recogem_damage::damaged(json, &["", "0", "9", ",1", "[]", "e99", "4294967295"], 1).take(600)
     {
         assert!(check(&json).is_err(), "{}", String::from_utf8_lossy(&json));
     }

@@ -100,12 +100,10 @@ impl KernelCache {
 }
 
 #[cfg(test)]
-#[path = "../../../server/testing/damage.rs"]
-mod damage;
-
-#[cfg(test)]
 mod tests {
-    use super::{damage::damaged, *};
+    use recogem_damage::damaged;
+
+    use super::*;
 
     #[test]
     fn any_damage_to_a_file_is_a_miss_that_mends_it() {

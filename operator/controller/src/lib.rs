@@ -18,9 +18,6 @@ mod certificates;
 mod children;
 mod config;
 mod context;
-#[cfg(test)]
-#[path = "../../../server/testing/damage.rs"]
-mod damage;
 mod deaths;
 mod error;
 mod events;

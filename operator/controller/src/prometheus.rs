@@ -142,7 +142,7 @@ mod tests {
     };
 
     use super::*;
-    use crate::damage::damaged;
+    use recogem_damage::damaged;
 
     async fn proxy(headers: HeaderMap, RawQuery(query): RawQuery) -> (StatusCode, String) {
         if headers["authorization"] != "Bearer right" {

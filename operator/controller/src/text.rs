@@ -38,7 +38,7 @@ mod tests {
     fn damaged_xml_still_becomes_one_short_line() {
         let reply = "403: <?xml?>\n<Error><Code>Dé</Code><Message>No\tkey</Message></Error> (s3)";
         let words = ["", "<", "<Error>", "</Error>", "<Code>", "<?xml", "Error>", "é", "\r"];
-        for bytes in crate::damage::damaged(reply.as_bytes(), &words, 3).take(2000) {
+        for bytes in recogem_damage::damaged(reply.as_bytes(), &words, 3).take(2000) {
             let line = plain(&String::from_utf8_lossy(&bytes), 24);
             assert!(line.len() <= 24 && !line.contains(['\n', '\r']), "{line:?}");
             assert!(!line.contains("<Error>"), "{line:?}");

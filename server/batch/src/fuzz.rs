@@ -1,8 +1,5 @@
 //! Damaged inputs and saved plans. Each must be read whole, or refused with an error that names it.
 
-#[path = "../../testing/damage.rs"]
-mod damage;
-
 use std::{env, fs, iter, path::PathBuf, process, sync::Arc};
 
 use arrow_array::{
@@ -14,8 +11,8 @@ use arrow_array::{
 use parquet::{arrow::ArrowWriter, basic::Compression, file::properties::WriterProperties};
 use recogem_runtime::lines::Key;
 
-use self::damage::damaged;
 use crate::{Input, Job, Model, Output, Result, Row, Shard, plan::Plan, table};
+use recogem_damage::damaged;
 
 const WORDS: [&str; 10] =
     ["", "0", "-", "99999999999999999999", "null", "\"", "\n", "{", "\x01", "\x7f"];

@@ -125,7 +125,7 @@ mod tests {
     #[test]
     fn any_size_gives_a_limit_that_the_sidecar_can_read() {
         let words = ["", "-", ".", "e", "E", "Ei", "999", "e999", "é"];
-        let sizes = crate::damage::damaged(b"1.5Gi", &words, 2).take(2000);
+        let sizes = recogem_damage::damaged(b"1.5Gi", &words, 2).take(2000);
         for size in sizes.flat_map(String::from_utf8) {
             let pod = serde_json::from_value(json!({"volume": {"size": size}})).unwrap();
             let variable = limit_variable(&pod);

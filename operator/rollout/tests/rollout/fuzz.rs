@@ -1,12 +1,9 @@
 //! Damaged text from outside: the command in an annotation, and the memo in a pod's report.
 
-#[path = "../../../../server/testing/damage.rs"]
-mod damage;
-
 use recogem_rollout::{Command, Verb};
 
-use self::damage::damaged;
 use crate::story::Story;
+use recogem_damage::damaged;
 
 const WORDS: [&str; 8] = ["", " ", "-to", "0", "99", "9999999999999999999", "null", "é"];
 

@@ -57,12 +57,10 @@ pub fn cubins(engines: &[Bytes]) -> HashMap<String, &[u8]> {
 }
 
 #[cfg(test)]
-#[path = "../../../testing/damage.rs"]
-mod damage;
-
-#[cfg(test)]
 mod tests {
-    use super::{damage::damaged, *};
+    use recogem_damage::damaged;
+
+    use super::*;
 
     #[test]
     fn a_damaged_engine_is_left_out_or_read_whole_and_hides_no_other() {

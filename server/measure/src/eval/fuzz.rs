@@ -1,14 +1,11 @@
 //! Damaged test sets. Each must be refused with an error that names it, or lose only the cases
 //! that the damage touched.
 
-#[path = "../../../testing/damage.rs"]
-mod damage;
-
 use std::{env, fs, path::Path, process};
 
-use self::damage::damaged;
 use super::{Case, delimited::Table, read_rows, read_sequences};
 use crate::Error;
+use recogem_damage::damaged;
 
 const WORDS: [&str; 14] =
     ["", "\"", "'", ",", "\t", "\n", "\r", "[", "{", ".0", "e999", "nan", "\u{feff}", "é"];

@@ -1,8 +1,5 @@
 //! The epochs of a server with no operator, when the clock has gone back.
 
-#[path = "../../../testing/damage.rs"]
-mod damage;
-
 use std::{fs, path::Path, sync::Arc};
 
 use recogem_runtime::Runtime;
@@ -52,7 +49,7 @@ fn a_damaged_file_keeps_its_number_or_is_refused_and_left_alone() {
     let folder = tempfile::tempdir().unwrap();
     let (file, words) = (folder.path().join("epoch"), ["", " ", "+", "-", "\r\n", "9999999", "é"]);
     let number = |bytes: &[u8]| str::from_utf8(bytes).ok()?.trim().parse::<i64>().ok();
-    for before in damage::damaged(format!("{LATER}\n").as_bytes(), &words, 2).take(200) {
+    for before in recogem_damage::damaged(format!("{LATER}\n").as_bytes(), &words, 2).take(200) {
         fs::write(&file, &before).unwrap();
         let (started, after) = (start(&file).is_ok(), fs::read(&file).unwrap());
         match started {

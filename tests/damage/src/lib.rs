@@ -1,7 +1,4 @@
 //! Damaged copies of an input, for fuzzing a parser. Every run gets the same copies.
-//!
-//! Tests include this file by its path. It needs only the standard library, so a crate that uses
-//! it does not depend on `recogem-testing` and the engine behind that.
 
 /// Endless copies of `original`. In each, `edits` short stretches are replaced by a random byte or
 /// by one of `words`. Half of the edits keep the length, so that a binary file's offsets stay valid.
