@@ -45,6 +45,9 @@ def in_low_precision(model, fp8):
     model = copy.deepcopy(model)
     for parameter in model.parameters():  # Buffers, such as rotary frequencies, stay in f32.
         parameter.data = parameter.data.to(torch.bfloat16)
+    for module in model.modules():
+        if isinstance(module, torch.nn.BatchNorm1d):  # It needs its statistics in its gain's type.
+            module.to(torch.bfloat16)
     for module in model.base_model.modules() if fp8 else []:
         if isinstance(module, torch.nn.Linear):
             module.weight.data = through_fp8(module.weight.data)

@@ -4,8 +4,12 @@ import math
 
 import torch
 import torch.nn.functional as F
+from binary import DEVICE
 from exported import USER, history
 from torch import nn
+
+# A GPU takes only multiples of 8.
+HEAD_SIZES = [8, 12 if DEVICE == "cpu" else 24, 16]
 
 
 class SpeltRms(nn.Module):
@@ -118,7 +122,7 @@ class Attention(nn.Module):
             self.module = nn.MultiheadAttention(width, self.heads, batch_first=True)
             self.need_weights = rng.random() < 0.5
             return
-        self.groups, self.dim = rng.choice([1, 2, self.heads]), rng.choice([8, 12, 16])
+        self.groups, self.dim = rng.choice([1, 2, self.heads]), rng.choice(HEAD_SIZES)
         inner, bias = self.heads * self.dim, rng.random() < 0.5
         self.q, self.out = nn.Linear(width, inner, bias), nn.Linear(inner, width, bias)
         self.kv = nn.Linear(width, 2 * self.groups * self.dim, rng.random() < 0.5)
