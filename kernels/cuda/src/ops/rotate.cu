@@ -7,6 +7,7 @@ constexpr int LANES = ceil_pow2(HALF / 4);
 // Heads that are read from one matrix and written to another. Heads are numbered through all tensors.
 struct Tensor {
   Matrix input, out;
+  const float2* turns;      // [positions, HALF] of (cos, sin); null if the heads are only copied
   const float* gain;        // null without a norm
   const u32* destinations;  // each row's row in `out`, or NONE to leave it out; null if that is its own
   float eps, factor;
@@ -17,9 +18,9 @@ struct Tensors {
   Tensor tensor[TENSORS];
 };
 
-// `turns` is [positions, HALF] of (cos, sin). `index` gives each row's position, or with `spans` its request.
-extern "C" __global__ void rotate(const __grid_constant__ Tensors tensors, const float2* turns, const u32* index,
-                                  u32 index_stride, const u32* spans, u32 step, RowCount count) {
+// `index` gives each row's position, or with `spans` its request.
+extern "C" __global__ void rotate(const __grid_constant__ Tensors tensors, const u32* index, u32 index_stride,
+                                  const u32* spans, u32 step, RowCount count) {
   u32 rows = begin(count);
   u64 row = thread_index() / LANES / HEADS;
   u32 head = thread_index() / LANES % HEADS;
@@ -27,32 +28,39 @@ extern "C" __global__ void rotate(const __grid_constant__ Tensors tensors, const
   UNROLL
   for (int i = 1; i < TENSORS; ++i)
     if (head >= u32(tensors.tensor[i].first_head)) own = tensors.tensor[i];
-  auto [input, out, gain, destinations, eps, factor, first_head] = own;
+  auto [input, out, turns, gain, destinations, eps, factor, first_head] = own;
   u32 first = threadIdx.x % LANES * 4;
   u32 column = (head - u32(first_head)) * HEAD_DIM + first;
   bool live = row < rows && first < HALF;
-  uint2 a = {};
-  uint2 b = {};
-  if (live) {
-    a = *(const uint2*)input.at(row, column);
-    b = *(const uint2*)input.at(row, column + HALF);
+  // All loads start before the first is waited for.
+  uint2 a = live ? *(const uint2*)input.at(row, column) : uint2{};
+  uint2 b = live ? *(const uint2*)input.at(row, column + HALF) : uint2{};
+  u32 destination = !live ? NONE : destinations ? destinations[row] : row;
+  alignas(16) float2 turn[4] = {};
+  alignas(16) float gains[2][4] = {{1.f, 1.f, 1.f, 1.f}, {1.f, 1.f, 1.f, 1.f}};
+  if (live && turns) {
+    u32 position = index[row * index_stride];
+    UNROLL
+    for (int i = 0; gain && i < 2; ++i) *(float4*)gains[i] = *(const float4*)(gain + i * HALF + first);
+    if (spans) position = position_after(spans, position, step);
+    UNROLL
+    for (int i = 0; i < 4; i += 2) *(float4*)&turn[i] = *(const float4*)(turns + u64(position) * HALF + first + i);
   }
   Vec x = {{a.x, a.y, b.x, b.y}};
-  float scale = factor * rsqrtf(sum_lanes<LANES>(dot(x, x)) * (1.f / HEAD_DIM) + eps);
-  if (!live) return;
-  u32 position = index[row * index_stride];
-  if (spans) position = position_after(spans, position, step);
-  if (destinations) row = destinations[row];
-  if (row == NONE) return;
-  float y[8];
-  UNROLL
-  for (int i = 0; i < 4; ++i) {
-    float2 turn = turns[u64(position) * HALF + first + i];
-    float p = element(x, i) * (gain ? scale * gain[first + i] : factor);
-    float q = element(x, 4 + i) * (gain ? scale * gain[HALF + first + i] : factor);
-    y[i] = p * turn.x - q * turn.y;
-    y[4 + i] = q * turn.x + p * turn.y;
+  float squares = sum_lanes<LANES>(dot(x, x));
+  if (destination == NONE) return;
+  if (turns) {
+    float scale = gain ? factor * rsqrtf(squares * (1.f / HEAD_DIM) + eps) : factor;
+    float y[8];
+    UNROLL
+    for (int i = 0; i < 4; ++i) {
+      float p = element(x, i) * (scale * gains[0][i]);
+      float q = element(x, 4 + i) * (scale * gains[1][i]);
+      y[i] = p * turn[i].x - q * turn[i].y;
+      y[4 + i] = q * turn[i].x + p * turn[i].y;
+    }
+    x = vec_of([&](int i) { return y[i]; });
   }
-  *(uint2*)out.at(row, column) = make_uint2(pack(y[0], y[1]), pack(y[2], y[3]));
-  *(uint2*)out.at(row, column + HALF) = make_uint2(pack(y[4], y[5]), pack(y[6], y[7]));
+  *(uint2*)out.at(destination, column) = make_uint2(x.pair[0], x.pair[1]);
+  *(uint2*)out.at(destination, column + HALF) = make_uint2(x.pair[2], x.pair[3]);
 }

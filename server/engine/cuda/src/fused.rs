@@ -50,6 +50,8 @@ pub struct Rotary {
 #[derive(Debug, Clone, PartialEq)]
 pub struct RotaryPart {
     pub input: ValueId,
+    /// If not, the part is only copied.
+    pub rotates: bool,
     /// The weight and epsilon of a norm of each head, which comes first.
     pub norm: Option<(String, f32)>,
     /// Multiplies the result.
@@ -60,7 +62,7 @@ pub struct RotaryPart {
 impl Rotary {
     /// A rotation with nothing fused into it.
     pub fn plain(Rotate { input, frequencies }: &Rotate, out: ValueId) -> Self {
-        let part = RotaryPart { input: *input, norm: None, factor: 1.0, out };
+        let part = RotaryPart { input: *input, rotates: true, norm: None, factor: 1.0, out };
         Self { frequencies: frequencies.clone(), parts: vec![part] }
     }
 }

@@ -250,7 +250,7 @@ fn rotary_positions_after_a_head_norm() {
     for (head_dim, normed, beams) in
         [(8, false, None), (24, true, Some(5)), (128, true, None), (256, false, Some(5))]
     {
-        let (x, gain) = (rig.random(15, 3 * head_dim, 1.0), rig.random(1, head_dim, 1.0).values);
+        let (x, gain) = (rig.random(15, 4 * head_dim, 1.0), rig.random(1, head_dim, 1.0).values);
         let frequencies: Vec<f32> = (0..head_dim / 2).map(|i| 0.8f32.powi(i as i32)).collect();
         let angles = (0..50).flat_map(|at| frequencies.iter().map(move |f| at as f32 * f));
         let turns = rig.raw(&angles.map(|angle| [angle.cos(), angle.sin()]).collect::<Vec<_>>());
@@ -267,24 +267,31 @@ fn rotary_positions_after_a_head_norm() {
             rig.blank(15, x.width),
         );
         let input = rig.put(&x);
-        let parts = [(0, 2 * head_dim), (2 * head_dim, head_dim)].map(|(start, width)| Rotated {
+        // The last part is only copied.
+        let parts =
+            [(0, 2), (2, 1), (3, 1)].map(|(start, heads)| (start * head_dim, heads * head_dim));
+        let parts = parts.map(|(start, width)| Rotated {
             input: input.columns(start, width),
+            turns: (start < 3 * head_dim).then_some(turns),
             norm,
             factor: if start == 0 { 0.3 } else { 1.0 },
             out: out.columns(start, width),
             destinations: None,
         });
-        rig.run(&[Rotate { parts: &parts, head_dim, turns, positions }.call()]);
-        let x = if normed {
+        rig.run(&[Rotate { parts: &parts, head_dim, positions }.call()]);
+        let normalized = if normed {
             Host::of(15, x.width, |out| cpu::Norm::rms(&gain, 1e-6).run(x.view(), out))
         } else {
-            x
+            x.clone()
         };
         let twin = Host::of(15, x.width, |out| {
-            cpu::Rotary::new(&frequencies, 50).rotate(x.view(), &places, out)
+            cpu::Rotary::new(&frequencies, 50).rotate(normalized.view(), &places, out)
         });
-        let factor = |column| if column < 2 * head_dim { 0.3 } else { 1.0 };
-        let twin = Host::from_fn(15, x.width, |row, c| twin.row(row)[c] * factor(c));
+        let twin = Host::from_fn(15, x.width, |row, c| match c / head_dim {
+            0 | 1 => twin.row(row)[c] * 0.3,
+            2 => twin.row(row)[c],
+            _ => x.row(row)[c],
+        });
         rig.get(out).matches(&twin, BF16, head_dim);
     }
 }

@@ -91,9 +91,13 @@ fn normalize(
 
 /// Defines the value of every part but the last, which it returns.
 pub fn rotary(e: &mut Emitter, Rotary { frequencies, parts }: &Rotary) -> Value {
+    let table = e.constant(Constant::RotaryTable {
+        frequencies: frequencies.iter().map(|f| f.to_bits()).collect(),
+        len: e.contract().max_context() + e.bucket.plan.steps.len(),
+    });
     // The inputs are held until the launch, so that no part's result takes another's memory.
     let (mut inputs, mut results, mut rotated) = (Vec::new(), Vec::new(), Vec::new());
-    for &RotaryPart { input, ref norm, factor, out: id } in parts {
+    for &RotaryPart { input, rotates, ref norm, factor, out: id } in parts {
         let input = e.read_matrix(input);
         let (out, destinations) = match e.resumed_only(id) {
             Some((all, rows)) => (Held::fixed(all), Some(rows)),
@@ -103,19 +107,13 @@ pub fn rotary(e: &mut Emitter, Rotary { frequencies, parts }: &Rotary) -> Value 
             gain: Some(e.constant(Constant::Floats(weight))),
             eps,
         });
-        rotated.push(Rotated { input: *input, norm, factor, out: *out, destinations });
+        let turns = rotates.then_some(table);
+        rotated.push(Rotated { input: *input, turns, norm, factor, out: *out, destinations });
         inputs.push(input);
         results.push((id, out));
     }
-    let rotate = Rotate {
-        parts: &rotated,
-        head_dim: 2 * frequencies.len(),
-        turns: e.constant(Constant::RotaryTable {
-            frequencies: frequencies.iter().map(|f| f.to_bits()).collect(),
-            len: e.contract().max_context() + e.bucket.plan.steps.len(),
-        }),
-        positions: e.positions(),
-    };
+    let rotate =
+        Rotate { parts: &rotated, head_dim: 2 * frequencies.len(), positions: e.positions() };
     e.push(Class::Other, rotate.call());
     drop(inputs);
     let (_, last) = results.pop().expect("a rotary has a part");

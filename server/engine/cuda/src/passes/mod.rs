@@ -1,6 +1,7 @@
 //! The passes that this engine runs, in order. They need no card: each fusion asks the target's
 //! capabilities, and the kernels' own limits.
 
+mod copy_values;
 mod fold_norms;
 mod logit_summaries;
 mod merge_rotary;
@@ -39,6 +40,7 @@ pub fn optimize(program: &mut Program, bucket: Bucket) -> Formats {
     scale_queries::run(program);
     query_projection::run(program, bucket, &formats);
     merge_rotary::run(program);
+    copy_values::run(program);
     shared_expert::run(program, bucket);
     logit_summaries::run(program, bucket);
     formats

@@ -255,6 +255,27 @@ fn queries_and_keys_are_rotated_together_unless_their_frequencies_differ() {
 }
 
 #[test]
+fn a_contexts_values_are_copied_with_its_keys_unless_another_node_reads_them() {
+    let copied = |graph| {
+        let program = optimized(graph, portable());
+        let parts = program.nodes().flat_map(|node| match &node.op {
+            Op::Fused(Fused::Rotary(rotary)) => &rotary.parts[..],
+            _ => &[],
+        });
+        Vec::from_iter(
+            parts.filter(|part| !part.rotates).map(|part| program[part.out].name.clone()),
+        )
+    };
+    let graph = || qwen3(json!({"num_hidden_layers": 1}));
+    let values = "prompt.model.layers.0.self_attn.stacked.v_proj";
+    assert_eq!(copied(graph()), [values]);
+    let read_early = json!({"input": values});
+    assert!(
+        copied(edited(graph(), "prompt.model.layers.0.self_attn.k_norm", read_early)).is_empty()
+    );
+}
+
+#[test]
 fn a_shared_expert_adds_up_a_few_routed_ones_of_the_same_input() {
     let graph = |top_k: usize| {
         let moe = json!({"first_layer": 0, "experts": 8, "top_k": top_k, "width": 32, "shared_width": 32});
