@@ -2,8 +2,7 @@
 // one head of one beam.
 #include "attention/heads.cuh"
 
-extern "C" __global__ void join(Output<FP8> out, float* joined, Matrix partial, const float* normalizers,
-                                RowCount count) {
+extern "C" __global__ void join(Output<FP8> out, Matrix partial, const float* normalizers, RowCount count) {
   u32 rows = begin(count);
   auto [row, head, first, live] = HeadLane::of(blockIdx.x, rows);
   if (!__any_sync(WARP, live)) return;
@@ -29,6 +28,5 @@ extern "C" __global__ void join(Output<FP8> out, float* joined, Matrix partial, 
     for (int run = 0; run < RUNS; ++run) sum = fmaf(weights[run], element(parts[run], i), sum);
     return sum * inverse;
   });
-  if (live && joined && first == 0) joined[u64(row) * HEADS + head] = peak + __log2f(total);
   store_span<LANES>(out, live, row, column, {result});
 }

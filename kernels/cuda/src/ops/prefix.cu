@@ -14,8 +14,8 @@ struct Steps {
   KeysValues step[PREFIX];
 };
 
-// With MERGE, `context_output` and `normalizers` are the same queries' attention over the context, and one
-// softmax spans both. `scale` and `normalizers` are in base 2.
+// `context_output` and `normalizers` are the same queries' attention over each of the context's RUNS, if it has any.
+// One softmax spans those and the prefix. `scale` and `normalizers` are in base 2.
 extern "C" __global__ void prefix(Output<FP8_SPAN != 0> out, Matrix queries, const __grid_constant__ Steps steps,
                                   const u32* ancestors, u32 ancestors_stride, Matrix context_output,
                                   const float* normalizers, const float* bias, float scale, RowCount count,
@@ -26,7 +26,7 @@ extern "C" __global__ void prefix(Output<FP8_SPAN != 0> out, Matrix queries, con
   u32 column = head * HEAD_DIM + first;
   u32 shared_column = head / (HEADS / GROUPS) * HEAD_DIM + first;
 
-  constexpr bool ALONE = PREFIX == 1 && !MERGE && !ACTIVATION;
+  constexpr bool ALONE = PREFIX == 1 && !RUNS && !ACTIVATION;
   Vec query = ALONE ? Vec{} : queries.load(row, column);
   Vec keys[PREFIX];
   Vec values[PREFIX];
@@ -36,19 +36,30 @@ extern "C" __global__ void prefix(Output<FP8_SPAN != 0> out, Matrix queries, con
     keys[t] = ALONE ? Vec{} : steps.step[t].keys.load(source, shared_column);
     values[t] = steps.step[t].values.load(source, shared_column);
   }
-  Vec context = MERGE ? context_output.load(row, column) : Vec{};
-  float context_score = MERGE && !ACTIVATION ? normalizers[u64(row) * HEADS + head] : -INF;
+  Vec runs[greater(RUNS, 1)];
+  float run_weights[greater(RUNS, 1)];
+  float peak = -INF;
+  UNROLL
+  for (int run = 0; run < RUNS; ++run) {
+    u64 from = u64(run) * count.all + row;
+    runs[run] = context_output.load(from, column);
+    run_weights[run] = ACTIVATION ? -INF : normalizers[from * HEADS + head];
+    peak = fmaxf(peak, run_weights[run]);
+  }
 
   float weights[PREFIX];
-  float peak = context_score;
   UNROLL
   for (int t = FIRST; t < PREFIX; ++t) {
     weights[t] = ALONE ? 0.f : sum_lanes<LANES>(live ? dot(query, keys[t]) : 0.f) * scale;
     if (BIAS) weights[t] = fmaf(bias[head * (2 * PREFIX - 1) + t], LOG2E, weights[t]);
     peak = fmaxf(peak, weights[t]);
   }
-  float context_weight = ACTIVATION ? 1.f : MERGE ? exp2_fast(context_score - peak) : 0.f;
-  float total = context_weight;
+  float total = 0.f;
+  UNROLL
+  for (int run = 0; run < RUNS; ++run) {
+    run_weights[run] = ACTIVATION ? 1.f : exp2_fast(run_weights[run] - peak);
+    total += run_weights[run];
+  }
   UNROLL
   for (int t = FIRST; t < PREFIX; ++t) {
     weights[t] = ACTIVATION ? pointwise_weight<ACTIVATION>(weights[t]) : exp2_fast(weights[t] - peak);
@@ -56,7 +67,9 @@ extern "C" __global__ void prefix(Output<FP8_SPAN != 0> out, Matrix queries, con
   }
   float inverse = ACTIVATION ? 1.f : reciprocal(total);
   Vec result = vec_of([&](int i) {
-    float sum = MERGE ? context_weight * element(context, i) : 0.f;
+    float sum = 0.f;
+    UNROLL
+    for (int run = 0; run < RUNS; ++run) sum = fmaf(run_weights[run], element(runs[run], i), sum);
     UNROLL
     for (int t = FIRST; t < PREFIX; ++t) sum = fmaf(weights[t], element(values[t], i), sum);
     return sum * inverse;

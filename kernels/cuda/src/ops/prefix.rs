@@ -17,7 +17,7 @@ pub struct Prefix {
     pub steps: Vec<(Matrix, Matrix)>,
     /// The first beam's row in each earlier step, and the words to the next beam's.
     pub ancestors: (Ptr, usize),
-    /// The result and normalisers of [`super::Attention`], to share one softmax with.
+    /// The results and normalisers of [`super::Attention::in_runs`], to share one softmax with.
     pub context: Option<(Matrix, Ptr)>,
     /// `[heads, 2 * steps - 1]` of f32, by the key's position less the query's.
     pub bias: Option<Ptr>,
@@ -69,7 +69,7 @@ impl Prefix {
             HEAD_DIM = head_dim,
             HEADS = heads,
             GROUPS = steps[0].0.width / head_dim,
-            MERGE = context.is_some(),
+            RUNS = context.map_or(0, |(results, _)| results.rows / queries.rows),
             BIAS = bias.is_some(),
             ACTIVATION = activation.1,
             FP8_SPAN = out.fp8().map_or(0, |q| q.span),

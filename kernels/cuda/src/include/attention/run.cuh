@@ -1,5 +1,5 @@
 // Where beams are too few to fill the card, each context is cut into RUNS that are attended to apart,
-// as if each were a request. `join.cu` then puts their results together.
+// as if each were a request. `join.cu` or `prefix.cu` then puts their results together.
 #pragma once
 #include "common.cuh"
 

@@ -10,7 +10,7 @@ use crate::{
 /// Shorter contexts take less time than joining their runs would.
 const LEAST_CONTEXT: usize = 640;
 const LEAST_RUN: usize = 256;
-/// `join` holds a vector of each run in a lane's registers.
+/// Joining holds a vector of each run in a lane's registers.
 const MOST_RUNS: usize = 16;
 
 /// How many runs each context is cut into, if it fits on the card `times` over when whole.
@@ -33,21 +33,25 @@ impl Attention {
         runs(self.max_keys(), per_multiprocessor * Target::USUAL_MULTIPROCESSORS / blocks)
     }
 
-    /// This attention in `runs`, and the call that then joins them. `partial` has room for that many
-    /// results, and `normalizers` for their [`Attention::normalizers`].
-    pub fn in_runs(self, runs: usize, partial: Matrix, normalizers: Ptr) -> (Self, Call) {
+    /// This attention, with a result for each run in `partial` and its normalisers in `normalizers`.
+    /// There are as many runs as `partial` has rows for.
+    pub fn in_runs(self, partial: Matrix, normalizers: Ptr) -> Self {
+        let runs = partial.rows / self.queries.rows;
+        Self { runs, out: Operand::Bf16(partial), normalizers: Some(normalizers), ..self }
+    }
+
+    /// The call that makes this attention's result from what [`Attention::in_runs`] has written.
+    /// A [`crate::ops::Prefix`] does that itself.
+    pub fn join(self, partial: Matrix, normalizers: Ptr) -> Call {
         let Self { queries, head_dim, out, .. } = self;
         let kernel = kernel!(
             "join",
             HEAD_DIM = head_dim,
             HEADS = self.heads(),
-            RUNS = runs,
+            RUNS = partial.rows / queries.rows,
             FP8 = out.fp8().is_some(),
         );
         let threads = queries.rows * self.heads() * (head_dim / 8).next_power_of_two();
-        let args = args![out, self.normalizers, partial, normalizers, row_count(queries.rows)];
-        let apart =
-            Self { runs, out: Operand::Bf16(partial), normalizers: Some(normalizers), ..self };
-        (apart, kernel.spread(threads, args))
+        kernel.spread(threads, args![out, partial, normalizers, row_count(queries.rows)])
     }
 }

@@ -1,7 +1,7 @@
 use std::f32::consts::LN_2;
 
 use recogem_kernels_cpu as cpu;
-use recogem_kernels_cuda::{Call, Matrix, Operand, Target, ops::*};
+use recogem_kernels_cuda::{Call, Matrix, Target, ops::*};
 
 use super::rows::{centered, permuted, put_squares};
 use crate::rig::{Host, Rig, after, way};
@@ -132,8 +132,8 @@ fn attend(rig: &Rig, case: Case, call: Option<&dyn Fn(Attention) -> Call>) {
     let span = if case.prefix > 0 { Prefix::fp8_span(width, head_dim) } else { Some(head_dim) };
     let (out, seen, normalizers) = (
         rig.blank_in(rows, width, span.filter(|_| case.fp8)),
-        rig.blank(rows, width),
-        rig.poison(4 * rows * heads),
+        rig.blank(case.runs * rows, width),
+        rig.poison(4 * case.runs * rows * heads),
     );
     let attention = Attention {
         queries,
@@ -154,9 +154,9 @@ fn attend(rig: &Rig, case: Case, call: Option<&dyn Fn(Attention) -> Call>) {
         bias: on_card,
         after: case.prefix,
         activation: case.activation,
-        normalizers: Some(normalizers),
+        normalizers: None,
         backwards: case.same,
-        out: if case.prefix > 0 { Operand::Bf16(seen) } else { out },
+        out,
     };
     let prefix = (case.prefix > 0).then(|| Prefix {
         queries,
@@ -171,14 +171,9 @@ fn attend(rig: &Rig, case: Case, call: Option<&dyn Fn(Attention) -> Call>) {
         bias: prefix_bias,
         activation: case.activation,
     });
-    let (attention, join) = match case.runs {
-        1 => (attention, None),
-        runs => {
-            let (seen, sums) = (rig.blank(runs * rows, width), rig.poison(4 * runs * rows * heads));
-            let (apart, join) = attention.in_runs(runs, seen, sums);
-            (apart, Some(join))
-        }
-    };
+    let join = (case.runs > 1 && case.prefix == 0).then(|| attention.join(seen, normalizers));
+    let is_partial = case.runs > 1 || case.prefix > 0;
+    let attention = if is_partial { attention.in_runs(seen, normalizers) } else { attention };
     let calls = [call.map(|call| call(attention)), join, prefix.map(Prefix::call)];
     rig.run(&Vec::from_iter(calls.into_iter().flatten()));
 

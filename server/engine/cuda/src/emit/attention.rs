@@ -18,11 +18,10 @@ pub fn attention(e: &mut Emitter, out: ValueId, attention: &Attention) -> Value 
     if attention.prefix.is_empty() {
         return context_only(e, out, attention, &queries, None);
     }
-    // The prefix's kernel takes the context's result and normalisers into its own softmax.
+    // The prefix's kernel takes the context's results and normalisers into its own softmax.
     let partial = attention.context.map(|_| {
-        let (result, normalizers) = partial_result(e, queries.rows, queries.width, attention);
-        over_context(e, attention, *queries, None, Operand::Bf16(*result), Some(*normalizers));
-        (result, normalizers)
+        let (whole, _keys) = over_context(e, attention, *queries, None, Operand::Bf16(*queries));
+        in_runs(e, whole, whole.best_runs(e.bucket.target))
     });
     let partial = partial.as_ref().map(|(result, normalizers)| (**result, **normalizers));
     over_prefix(e, out, attention, *queries, partial)
@@ -58,7 +57,17 @@ fn context_only(
     // A result that overwrites its queries takes no more of L2, which is worth 1.5% on an H100.
     let over = (queries.stride == Matrix::stride(queries.width)).then_some(queries);
     let out = result(e, out, **queries, writes_fp8.then_some(head_dim), over);
-    over_context(e, attention, **queries, projection, out.only_operand(), None);
+    let (whole, _keys) = over_context(e, attention, **queries, projection, out.only_operand());
+    // Few beams over a long context would leave most of the card idle, so the keys are split into
+    // runs, whose results a second kernel joins.
+    let call = match whole.best_runs(e.bucket.target) {
+        1 => whole.call(e.bucket.target),
+        runs => {
+            let (results, normalizers) = in_runs(e, whole, runs);
+            whole.join(*results, *normalizers)
+        }
+    };
+    e.push(Class::ContextAttention, call);
     out
 }
 
@@ -78,28 +87,27 @@ fn result(
     }
 }
 
-/// Memory for attention over some of the keys: its result, and each head's normaliser.
-fn partial_result(
-    e: &Emitter,
-    rows: usize,
-    width: usize,
-    attention: &Attention,
-) -> (Held<Matrix>, Held<Ptr>) {
-    (e.matrix(rows, width), e.arena.bytes(4 * rows * width / attention.head_dim))
+/// Attends to each of so many runs of the context, and gives the results and each head's normalisers.
+fn in_runs(e: &mut Emitter, whole: ops::Attention, runs: usize) -> (Held<Matrix>, Held<Ptr>) {
+    let (rows, width) = (runs * whole.queries.rows, whole.queries.width);
+    let (results, normalizers) =
+        (e.matrix(rows, width), e.arena.bytes(4 * rows * width / whole.head_dim));
+    e.push(Class::ContextAttention, whole.in_runs(*results, *normalizers).call(e.bucket.target));
+    (results, normalizers)
 }
 
 fn bias_table(e: &Emitter, attention: &Attention, len: usize) -> Option<Ptr> {
     attention.bias.clone().map(|bias| e.constant(Constant::BiasTable { bias, len }))
 }
 
+/// The attention over whole contexts, and the keys and values that must be held until it is emitted.
 fn over_context(
     e: &mut Emitter,
     attention: &Attention,
     queries: Matrix,
     projection: Option<Projection>,
     out: Operand,
-    normalizers: Option<Ptr>,
-) {
+) -> (ops::Attention, [Held<Matrix>; 2]) {
     let &Attention {
         query: _,
         head_dim,
@@ -116,7 +124,7 @@ fn over_context(
         let computed = e.read_matrix(id);
         e.resumed_output(id).map_or(computed, |(all, _)| Held::fixed(all))
     });
-    let (target, max_len) = (e.bucket.target, e.contract().max_context());
+    let max_len = e.contract().max_context();
     let whole = ops::Attention {
         queries,
         projection,
@@ -135,19 +143,11 @@ fn over_context(
         bias: bias_table(e, attention, max_len + prefix.len()),
         after: prefix.len(),
         activation,
-        normalizers,
+        normalizers: None,
         backwards: e.live.is_some() && e.next_direction(),
         out,
     };
-    // Few beams over a long context would leave most of the card idle, so the keys are split into
-    // runs, whose results a second kernel joins.
-    let runs @ 2.. = whole.best_runs(target) else {
-        return e.push(Class::ContextAttention, whole.call(target));
-    };
-    let (results, normalizers) = partial_result(e, runs * queries.rows, queries.width, attention);
-    let (split, join) = whole.in_runs(runs, *results, *normalizers);
-    e.push(Class::ContextAttention, split.call(target));
-    e.push(Class::ContextAttention, join);
+    (whole, [keys, values])
 }
 
 fn over_prefix(
