@@ -9,6 +9,7 @@
 
 constexpr int THREADS = 32 * WARPS;
 constexpr int SHARE = HEADS / GROUPS;
+constexpr int QUERIES = WARPS * FRAGMENTS * 16;
 constexpr int DEPTH = ceil_div(HEAD_DIM, 16);
 // These three are in bytes. A row's padding spreads the rows over the banks.
 constexpr int STRIDE = 32 * DEPTH + 16;
@@ -36,18 +37,37 @@ DEVICE void copy_tile(u32 tile, Matrix from, u32 row, u32 head, int count) {
     copy_or_zero(tile + (own_row + r) * STRIDE + 2 * column, first + u64(u32(from.stride)) * r, r >= count);
 }
 
+// A block's tile of queries, and its run among those of all requests.
+struct Place {
+  u32 run, tile;
+};
+
+// A request may have far fewer tokens than MAX_LEN, so the grid has only the tiles that the batch's tokens fill, and
+// one more for each request. Later tokens see more keys, so their blocks start first.
+DEVICE Place place_of_tokens(const uint2* query_spans, u32 batch) {
+  u32 block = gridDim.x - 1 - blockIdx.x;
+  auto first_block = [&](u32 request) { return query_spans[request].x * SHARE / QUERIES + request; };
+  u32 started = 0;
+  for (u32 first = 0; first < batch; first += 32) {
+    u32 request = first + threadIdx.x % 32;
+    started += __popc(__ballot_sync(WARP, request < batch && first_block(request) <= block));
+  }
+  return {started - 1, block - first_block(started - 1)};
+}
+
 // Request r's context is rows `spans[r].x..spans[r].y`, and `query_spans` gives its queries likewise: up to BEAMS
 // beams, or if that is zero its context's last tokens. `bias` is [HEADS, 2 * REACH - 1], and beams stand AFTER
 // positions past the context's last. `scale` and `normalizers` are in base 2.
 extern "C" __global__ void __launch_bounds__(THREADS, LEAST_BLOCKS)
     attention(Matrix out, Matrix queries, Matrix keys, Matrix values, const uint2* spans, const uint2* query_spans,
-              float* normalizers, const float* bias, float scale, u32 backwards) {
+              float* normalizers, const float* bias, float scale, u32 batch, u32 backwards) {
   extern __shared__ Vec dynamic_shared[];
   u32 tiles = shared_address(dynamic_shared);
   begin();
   int lane = threadIdx.x % 32;
   int group = blockIdx.y;
-  u32 nth_run = backwards ? gridDim.z - 1 - blockIdx.z : blockIdx.z;
+  auto [nth_run, tile] = BEAMS ? Place{backwards ? gridDim.z - 1 - blockIdx.z : blockIdx.z, blockIdx.x}
+                               : place_of_tokens(query_spans, batch);
   int request = nth_run / RUNS;
   Run run(spans, nth_run);
   int start = run.start;
@@ -57,10 +77,9 @@ extern "C" __global__ void __launch_bounds__(THREADS, LEAST_BLOCKS)
   int count = rows * SHARE;
   // The tokens before the first that is a query.
   int before = len - rows;
-  // Later tokens see more keys, so their blocks start first.
-  int block_first = (CAUSAL ? gridDim.x - 1 - blockIdx.x : blockIdx.x) * WARPS * FRAGMENTS * 16;
+  int block_first = tile * QUERIES;
   if (block_first >= count) return;
-  int visible = CAUSAL ? min(len, before + (block_first + WARPS * FRAGMENTS * 16 - 1) / SHARE + 1) : len;
+  int visible = CAUSAL ? min(len, before + (block_first + QUERIES - 1) / SHARE + 1) : len;
 
   auto fetch = [&](int key, int stage) {
     copy_tile(tiles + stage * STAGE, keys, start + key, group, len - key);

@@ -50,7 +50,7 @@ pub struct Attention {
     /// Two `u32` for each request: the first row of its context, and the end. Requests whose queries
     /// are beams may share a context.
     pub spans: Ptr,
-    /// Likewise, the rows of its queries.
+    /// Likewise, the rows of its queries. Tokens lie back to back, in the requests' order.
     pub query_spans: Ptr,
     pub batch: usize,
     /// No context is longer.
@@ -69,7 +69,7 @@ pub struct Attention {
     pub activation: Option<Activation>,
     /// Receives `[rows, heads]` of f32: the base-2 logarithm of each softmax's sum.
     pub normalizers: Option<Ptr>,
-    /// See [`super::Gemm::backwards`].
+    /// For beams, see [`super::Gemm::backwards`].
     pub backwards: bool,
     /// FP8, with a span of one head, only if [`Attention::uses_wgmma`].
     pub out: Operand,
@@ -146,7 +146,7 @@ impl Attention {
     fn rows(&self) -> (usize, usize) {
         match self.kind {
             Queries::Beams(beams) => (beams, beams),
-            Queries::Tokens { .. } => (0, self.max_len),
+            Queries::Tokens { .. } => (0, self.max_len.min(self.queries.rows)),
         }
     }
 
@@ -167,8 +167,12 @@ impl Attention {
 
     fn portable_grid(&self, fragments: usize) -> [usize; 3] {
         let groups = self.keys.width / self.head_dim;
-        let count = self.rows().1 * self.heads() / groups;
-        [count.div_ceil(64 * fragments), groups, self.batch * self.runs]
+        let tiles = |rows: usize| (rows * self.heads() / groups).div_ceil(64 * fragments);
+        match self.kind {
+            Queries::Beams(beams) => [tiles(beams), groups, self.batch * self.runs],
+            // Each request may leave a tile partly empty.
+            Queries::Tokens { .. } => [tiles(self.queries.rows) + self.batch, groups, 1],
+        }
     }
 
     fn portable(self, out: Matrix, fragments: usize) -> Call {
@@ -220,6 +224,7 @@ impl Attention {
             normalizers,
             bias,
             scale,
+            self.batch,
             self.backwards
         ];
         kernel.expecting([activation]).shared(shared).launch(grid, 128, args)

@@ -33,7 +33,6 @@ extern "C" __global__ void __launch_bounds__(128 * (WARPGROUPS + 1), 1)
   };
   u32 warp = warp_index();
   u32 lane = threadIdx.x % 32;
-  u32 pieces = batch * RUNS * PIECE_HEADS * QUERY_TILES;
   if (warp == 2 && elected()) {
     prefetch_map(rows);
     prefetch_map(weights);
@@ -45,8 +44,10 @@ extern "C" __global__ void __launch_bounds__(128 * (WARPGROUPS + 1), 1)
   __syncthreads();
   launch_dependents();
   auto each_work = [&](auto f) {
-    for (u32 index = blockIdx.x; index < pieces; index += gridDim.x)
-      if (Work work(backwards ? pieces - 1 - index : index, spans, query_spans, batch); work.queries > 0) f(work);
+    if (BEAMS)
+      each_beam_piece(spans, query_spans, batch, backwards, f);
+    else
+      each_token_piece(spans, query_spans, batch, f);
   };
 
   // The spans were final before any kernel of the stage began.

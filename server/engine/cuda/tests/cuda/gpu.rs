@@ -294,6 +294,26 @@ fn importers_graphs_give_the_cpus_results() {
     }
 }
 
+/// The portable attention looks for a block's request among 32 at a time.
+#[test]
+#[ignore = "needs a GPU"]
+fn every_request_of_a_large_batch_of_prompts_gets_the_cpus_results() {
+    let artifacts = Workload::randomized(plan("qwen3", 72, Bf16));
+    let queries = Vec::from_iter((0..70).map(|seed| query(&artifacts, seed, 0.5)));
+    let queries = Vec::from_iter(&queries);
+    let exact = Cpu::new().stage(&artifacts).unwrap().search(0, &queries).unwrap();
+    let tokens = queries.iter().map(|query| query.token_count(&artifacts.plan.contract)).sum();
+    let size = BatchSize { queries: queries.len(), tokens, narrow: false };
+    for portable in [false, true] {
+        let cuda = card(portable);
+        let found = cuda.stage_for(&artifacts, &[size]).unwrap().search(0, &queries).unwrap();
+        for (exact, found) in exact.chunks(10).zip(found.chunks(10)) {
+            let (overlap, error) = mean_agreement(exact, found);
+            assert!(overlap >= 0.9 && error < 0.06, "portable {portable}: {overlap}, {error}");
+        }
+    }
+}
+
 #[test]
 #[ignore = "needs a GPU"]
 fn exported_graphs_give_the_cpus_results() {
