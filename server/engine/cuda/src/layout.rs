@@ -173,11 +173,14 @@ impl Layout {
             // A prefix never holds the last token, from which these are computed.
             bytes_per_request: if by == Match::Whole { bytes(&request_outputs) } else { 0 },
         });
+        // A resumed context may have only a few new tokens. With under 64 rows, a GEMM would round its
+        // norms differently.
+        let fewest: &[_] = if matched == Some(Match::Prefix) { &[64] } else { &[] };
         Self {
             batches: buckets(&[1, 2, 3], 2, 16, batch),
             narrow_batches: successors(Some(batch), |&n| (n > 1).then(|| n.div_ceil(4))).collect(),
             // Padding costs a prefill far more than it costs a few lookups and projections.
-            tokens: buckets(&[], 128, if has_context_attention(plan) { 8 } else { 1 }, most),
+            tokens: buckets(fewest, 128, if has_context_attention(plan) { 8 } else { 1 }, most),
             prefilled_tokens: program.prefills_first_step.into(),
             input_words,
             list_words,

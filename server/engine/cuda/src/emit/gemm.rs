@@ -119,7 +119,9 @@ impl Gemm<'_> {
         let rows = self.rows(a);
         // Rounding depends on the spans of scales and squares, which otherwise follow the tile's columns.
         let has_spans = format.fp8 || format.squares;
-        let fixed_span = (has_spans && e.is_invariant()).then_some(64 << u8::from(format.fp8));
+        // Squares get the narrowest tile's span, so that any width of tile can fill the card.
+        let fixed_span =
+            (has_spans && e.is_invariant()).then_some(if format.fp8 { 128 } else { 32 });
         let shape = GemmShape {
             unit: fixed_span.map(|span| span * per_column),
             rows,
