@@ -8,7 +8,7 @@ use cudarc::cublaslt::{
 };
 use parking_lot::Mutex;
 
-use crate::{Error, Matrix, Operand, Ptr, Quantized, Stream, driver::check_library, padded};
+use crate::{Call, Error, Matrix, Operand, Ptr, Quantized, Stream, driver::check_library, padded};
 
 const CANDIDATES: usize = 8;
 /// The rows on which two algorithms' rounding is compared.
@@ -147,8 +147,7 @@ impl Blas {
             // SAFETY: the caller's promise.
             candidates = unsafe { problem.rounding_like(stream, settled, candidates) }?;
         }
-        let rows = gemm.a.rows() * gemm.batch.map_or(1, |batch| batch.count);
-        let flops = 2.0 * (rows * gemm.columns() * gemm.a.width()) as f64;
+        let flops = Call::Blas(*gemm).work().flops;
         // SAFETY: the caller's promise.
         let fastest = unsafe {
             stream.fastest(&candidates, flops, |algorithm| problem.run(stream, algorithm), rest)
