@@ -15,6 +15,8 @@ use tonic::transport::{Certificate, ClientTlsConfig, Identity};
 
 /// The standard's default for `OTEL_EXPORTER_OTLP_TIMEOUT`.
 const TIMEOUT_MILLIS: u64 = 10_000;
+/// The SDK allocates its whole queue of spans at once, and the process ends if that fails.
+const MAX_QUEUE: u64 = 1_000_000;
 
 #[derive(Debug)]
 pub struct Exporter {
@@ -38,6 +40,11 @@ impl Exporter {
         if !wanted {
             return Ok(None);
         }
+        let queue = variable("OTEL_BSP_MAX_QUEUE_SIZE").and_then(|spans| spans.parse().ok());
+        ensure!(
+            queue <= Some(MAX_QUEUE),
+            "OTEL_BSP_MAX_QUEUE_SIZE is past the limit of {MAX_QUEUE}"
+        );
         let endpoint = endpoint.map_or("http://localhost".into(), |url| url.to_lowercase());
         let protocol = protocol(setting("PROTOCOL"), &endpoint)?;
         let plain = endpoint.starts_with("http://")

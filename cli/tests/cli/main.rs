@@ -14,3 +14,4 @@ mod serving;
 mod streams;
 mod swaps;
 mod takedowns;
+mod telemetry;
