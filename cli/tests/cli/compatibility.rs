@@ -1,6 +1,9 @@
-//! Versions that release 0.2 stored give the answers that they gave then.
+//! Versions that release 0.2 stored give the answers that they gave then, and its batch jobs resume.
 
-use std::fs::{self, File};
+use std::{
+    fs::{self, File},
+    path::Path,
+};
 
 use serde_json::Value;
 use tempfile::NamedTempFile;
@@ -30,5 +33,26 @@ fn versions_of_release_0_2_give_the_same_answers() {
             let error = new["score"].as_f64().unwrap() - old["score"].as_f64().unwrap();
             assert!(error.abs() <= 0.001, "{case}: {new}");
         }
+    }
+}
+
+/// Each job has the first of its two parts, in which one row was refused.
+#[test]
+fn batch_jobs_of_release_0_2_resume() {
+    let jobs = Path::new("../tests/release-0.2/jobs");
+    for (name, extension) in [("lines", "jsonl"), ("parts.parquet", "parquet")] {
+        let folder = tempfile::tempdir().unwrap();
+        let output = folder.path().join(name);
+        fs::create_dir(&output).unwrap();
+        for file in fs::read_dir(jobs.join(name)).unwrap().map(Result::unwrap) {
+            fs::copy(file.path(), output.join(file.file_name())).unwrap();
+        }
+        let said = recogem()
+            .args(["recommend", "--device=cpu", "--store", STORE, "--version=ids", "--input"])
+            .args([jobs.join("requests.jsonl"), "--output".into(), output.join("")])
+            .fails();
+        assert!(said.contains("answered 1 row ") && said.contains("1 of 3 rows got"), "{said}");
+        let last = format!("part-00001-of-00002.{extension}");
+        assert!(output.join(last).exists() && output.join("_SUCCESS").exists());
     }
 }
