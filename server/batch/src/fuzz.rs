@@ -1,6 +1,6 @@
 //! Damaged inputs and saved plans. Each must be read whole, or refused with an error that names it.
 
-use std::{env, fs, iter, path::PathBuf, process, sync::Arc};
+use std::{env, fs, io::Write, iter, path::PathBuf, process, sync::Arc};
 
 use arrow_array::{
     ArrayRef, BooleanArray, Decimal128Array, DictionaryArray, Float64Array, ListArray, RecordBatch,
@@ -9,10 +9,10 @@ use arrow_array::{
     types::{Int8Type, Int64Type},
 };
 use parquet::{arrow::ArrowWriter, basic::Compression, file::properties::WriterProperties};
+use recogem_damage::damaged;
 use recogem_runtime::lines::Key;
 
 use crate::{Input, Job, Model, Output, Result, Row, Shard, plan::Plan, table};
-use recogem_damage::damaged;
 
 const WORDS: [&str; 10] =
     ["", "0", "-", "99999999999999999999", "null", "\"", "\n", "{", "\x01", "\x7f"];
@@ -79,6 +79,32 @@ async fn damaged_json_lines() {
 {"id": "b", "filter": {"price": {"lt": 9.5}}, "slots": {"query": "tent"}, "candidates": [1]}
 {"features": {"seen": {"item": [4], "place": [[0.5, 1]]}}}"#;
     fuzz_input("lines", lines.as_bytes(), 3).await;
+}
+
+#[tokio::test]
+async fn compressed_lines_with_a_checksum_are_read_unchanged_or_refused() {
+    let lines = String::from_iter((0..40).map(|n| format!("{{\"id\": {n}, \"history\": [4]}}\n")));
+    let mut gzip = flate2::write::GzEncoder::new(Vec::new(), flate2::Compression::default());
+    let mut zstandard = zstd::Encoder::new(Vec::new(), 0).unwrap();
+    zstandard.include_checksum(true).unwrap();
+    gzip.write_all(lines.as_bytes()).and(zstandard.write_all(lines.as_bytes())).unwrap();
+    let folder = Folder::new("compressed");
+    let url = folder.url("in");
+    let read = async |bytes: &[u8]| {
+        fs::write(&url, bytes).unwrap();
+        rows_in(&url).await.map(|rows| Vec::from_iter(rows.into_iter().map(|row| row.json)))
+    };
+    let whole = read(lines.as_bytes()).await.unwrap();
+    for file in [gzip.finish().unwrap(), zstandard.finish().unwrap()] {
+        assert_eq!(read(&file).await.unwrap(), whole);
+        let cut_short = (1..file.len()).map(|len| file[..len].to_vec());
+        for bytes in damaged(&file, &WORDS, 1).take(1000).chain(cut_short) {
+            match read(&bytes).await {
+                Ok(rows) => assert_eq!(rows, whole, "{}", bytes.escape_ascii()),
+                Err(why) => assert!(why.to_string().starts_with(&url), "{why}"),
+            }
+        }
+    }
 }
 
 /// Three requests, with a column of each shape that a cell can have.

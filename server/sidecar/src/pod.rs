@@ -189,16 +189,51 @@ impl Pod {
 
 #[cfg(test)]
 mod tests {
+    use recogem_api::control::{Route, Staging, staging::State};
+    use recogem_damage::damaged;
+
     use super::*;
+
+    fn config_in(folder: &Path) -> Config {
+        let [store, volume, socket, tls] =
+            ["store", "volume", "socket", "tls"].map(|name| folder.join(name));
+        fs::create_dir(&store).unwrap();
+        let store = recogem_store::Store::open(store.to_str().unwrap()).unwrap().into();
+        Config { store, volume, volume_limit: None, socket, tls }
+    }
+
+    #[test]
+    fn a_sidecar_with_a_damaged_state_file_starts_and_obeys_the_newest_operator() {
+        let folder = tempfile::tempdir().unwrap();
+        let config = config_in(folder.path());
+        let route = Some(Route { stable: "a".into(), ..Route::default() });
+        let stage = vec!["a".to_owned(), "b".to_owned()];
+        let saved = Directive { term: 2, epoch: 3, route, stage, ..Directive::default() };
+        let first = Pod::open(config.clone()).unwrap();
+        first.obey(saved.clone()).unwrap();
+        let rejected = Staging { state: Some(State::Rejected(Default::default())), crashed: true };
+        first.edit(|now| now.report.versions.insert("b".into(), rejected));
+        std::mem::forget(first.begin_staging("a"));
+
+        let words = ["", "0", "-1", "99999999999999999999", "null", "\"", "[", "\x7f"];
+        let newest = Directive { term: 1 << 40, epoch: 1 << 40, ..saved };
+        let files = [DIRECTIVE, FAULTS, UNFINISHED].map(|name| (name, first.read(name).unwrap()));
+        for (name, whole) in &files {
+            assert!(!whole.is_empty(), "{name}");
+            for bytes in damaged(whole, &words, 1).take(300) {
+                files.iter().for_each(|(name, whole)| first.write(name, whole).unwrap());
+                first.write(name, &bytes).unwrap();
+                let pod = Pod::open(config.clone()).unwrap();
+                pod.obey(newest.clone()).unwrap();
+                assert_eq!(pod.now.borrow().directive, newest, "{}", bytes.escape_ascii());
+            }
+        }
+    }
 
     #[tokio::test]
     async fn a_candidate_that_the_last_sidecar_died_on_waits_even_if_the_operator_asks() {
         let folder = tempfile::tempdir().unwrap();
-        let [store, volume, socket, tls] =
-            ["store", "volume", "socket", "tls"].map(|name| folder.path().join(name));
-        fs::create_dir(&store).unwrap();
-        let store = recogem_store::Store::open(store.to_str().unwrap()).unwrap().into();
-        let config = Config { store, volume, volume_limit: None, socket, tls };
+        let config = config_in(folder.path());
         let candidates = vec!["fatal".to_owned(), "finished".to_owned()];
         let directive = Directive { stage: candidates.clone(), candidates, ..Directive::default() };
         let first = Pod::open(config.clone()).unwrap();

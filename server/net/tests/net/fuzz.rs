@@ -1,16 +1,12 @@
 //! Damaged requests, on both ports, and damaged token files. Each request must be answered or
 //! refused as invalid.
 
-use proptest::{
-    prelude::*,
-    sample::{Index, select},
-    test_runner::{Config, RngSeed, TestRunner},
-};
 use prost::Message;
 use recogem_api::{
     inference::{ModelInferRequest, model_infer_request::InferInputTensor},
     v1::{LookupRequest, RecommendManyRequest},
 };
+use recogem_damage::damaged;
 use recogem_net::{Options, tokens_in};
 use recogem_testing::{columns, models, spy::Spy};
 use recogem_version::Version;
@@ -22,29 +18,9 @@ use crate::{
     server::{Server, http_client},
 };
 
-/// `original` with a few stretches replaced by a byte or by one of `words`.
-fn damaged(original: Vec<u8>, words: &[&'static str]) -> impl Strategy<Value = Vec<u8>> + use<> {
-    let word = select(words.to_vec()).prop_map(|word| word.as_bytes().to_vec());
-    let edit =
-        (any::<Index>(), 0..3usize, prop_oneof![word, any::<u8>().prop_map(|byte| vec![byte])]);
-    prop::collection::vec(edit, 1..3).prop_map(move |edits| {
-        let mut bytes = original.clone();
-        for (at, cut, insert) in edits {
-            let at = at.index(bytes.len());
-            bytes.splice(at..bytes.len().min(at + cut), insert);
-        }
-        bytes
-    })
-}
-
-fn runner() -> TestRunner {
-    let config = Config {
-        cases: 400,
-        rng_seed: RngSeed::Fixed(1),
-        failure_persistence: None,
-        ..Config::default()
-    };
-    TestRunner::new(config)
+/// Damaged copies of `original`, half with one edit and half with two.
+fn copies<'a>(original: &'a [u8], words: &'a [&str]) -> impl Iterator<Item = Vec<u8>> + 'a {
+    [1, 2].into_iter().flat_map(move |edits| damaged(original, words, edits).take(200))
 }
 
 /// What replaces a stretch of a binary message.
@@ -68,13 +44,7 @@ impl Target {
     }
 
     /// With `json_length`, binary tensors follow that many bytes of JSON.
-    fn fuzz_http(
-        &self,
-        path: &str,
-        body: Vec<u8>,
-        json_length: Option<usize>,
-        words: &[&'static str],
-    ) {
+    fn fuzz_http(&self, path: &str, body: Vec<u8>, json_length: Option<usize>, words: &[&str]) {
         let post = |body: Vec<u8>| {
             let mut call = self.client.post(format!("http://{}/{path}", self.server.http));
             if let Some(length) = json_length {
@@ -84,12 +54,10 @@ impl Target {
         };
         let whole = post(body.clone());
         assert_eq!(whole.status(), 200, "{path}: {:?}", self.tasks.block_on(whole.text()));
-        let outcome = runner().run(&damaged(body, words), |body| {
-            let status = post(body).status();
-            prop_assert!(status == 200 || status == 400, "{status}");
-            Ok(())
-        });
-        outcome.unwrap();
+        for body in copies(&body, words) {
+            let status = post(body.clone()).status();
+            assert!(status == 200 || status == 400, "{status} for {}", body.escape_ascii());
+        }
     }
 
     fn fuzz_grpc(&self, method: &str, message: impl Message) {
@@ -102,16 +70,13 @@ impl Target {
         assert_eq!(refusal(message.encode_to_vec()), None, "{method}");
         // Damage may make a call of the Open Inference Protocol name a version.
         let names_version = method.ends_with("ModelInfer");
-        let outcome = runner().run(&damaged(message.encode_to_vec(), &BYTES), |message| {
-            match refusal(message) {
+        for message in copies(&message.encode_to_vec(), &BYTES) {
+            match refusal(message.clone()) {
+                None | Some(Code::InvalidArgument) => {}
                 Some(Code::NotFound) if names_version => {}
-                code => {
-                    prop_assert!(matches!(code, None | Some(Code::InvalidArgument)), "{code:?}")
-                }
+                code => panic!("{code:?} for {}", message.escape_ascii()),
             }
-            Ok(())
-        });
-        outcome.unwrap();
+        }
     }
 }
 
@@ -264,15 +229,13 @@ fn a_damaged_token_file_admits_only_words_that_start_a_line() {
     let file = "\u{feff}# the shop\r\nfirst\r\n\n  second # since May\n#old\nnot one\n";
     assert_eq!(tokens_in("file".as_ref(), file.as_bytes()), ["first", "second"]);
     let words = ["", "#", " ", "\n", "\r", "\t", "\0", "\u{a0}", "é"];
-    let outcome = runner().run(&damaged(file.into(), &words), |bytes| {
+    for bytes in copies(file.as_bytes(), &words) {
         let text = String::from_utf8_lossy(&bytes);
         let lines = text.trim_start_matches('\u{feff}').lines();
         let starts = Vec::from_iter(lines.filter_map(|line| line.split_whitespace().next()));
         for token in tokens_in("file".as_ref(), &bytes) {
-            prop_assert!(starts.contains(&&*token) && !token.starts_with('#'), "{token:?}");
-            prop_assert!(token.bytes().all(|byte| byte.is_ascii_graphic()), "{token:?}");
+            assert!(starts.contains(&&*token) && !token.starts_with('#'), "{token:?}");
+            assert!(token.bytes().all(|byte| byte.is_ascii_graphic()), "{token:?}");
         }
-        Ok(())
-    });
-    outcome.unwrap();
+    }
 }
