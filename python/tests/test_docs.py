@@ -1,4 +1,4 @@
-"""The manual's graph, its export and its Python examples work."""
+"""The manual's graph, its arrays, its export and its Python examples work."""
 
 import json
 import re
@@ -7,6 +7,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from binary import BINARY, DEVICE, ROOT, recommend, run, write_json
@@ -42,6 +43,21 @@ def test_more_items_than_beams_may_share_a_sid(checkpoint, tmp_path):
     run("build", tmp_path, "--catalog", catalog, "--policy", policy, *version)
     answer = run("recommend", *version, "--device", DEVICE, stdin='{"history": ["0"]}')
     assert [item["id"] for item in json.loads(answer)["items"]] == items
+
+
+def test_the_manuals_arrays_give_each_row_its_id(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    codes = torch.cartesian_prod(torch.arange(8), torch.arange(8), torch.arange(3))
+    np.save("codes.npy", codes.numpy())
+    torch.save(codes.T, "sids.pt")
+    torch.save({"model": {"codebooks": codes}}, "checkpoint.pt")
+    Path("items.txt").write_text("".join(f"item-{row}\n" for row in range(len(codes))))
+    commands = first_block("docs/catalogs.md", "sh").splitlines()
+    for command, item in zip(commands, ["5", "item-4", "4"], strict=True):
+        version = ["--store", "store", "--version", item]
+        flags = command.removeprefix("recogem build …").split("#")[0].split()
+        run("build", ROOT / "demo/v1", *flags, *version)
+        assert json.loads(run("lookup", *version, item))["sids"] == [codes[4].tolist()]
 
 
 def test_the_manuals_export_learns_and_is_served(tmp_path, monkeypatch):

@@ -5,6 +5,7 @@ import re
 from pathlib import Path
 
 import pytest
+import trustme
 import yaml
 from conftest import BINARY, ROOT, run
 from test_compatibility import flags
@@ -138,6 +139,21 @@ def test_a_pages_commands_run(page, shell):
     # curl retries while a server starts, and prints each refusal.
     refusals = set(re.findall(r'"code":"(\w+)"', printed)) - {"UNAVAILABLE"}
     assert shows in printed and not refusals, printed
+
+
+def test_the_server_of_the_serving_page_asks_for_tls_and_a_token(shell):
+    authority = trustme.CA()
+    issued = authority.issue_cert("localhost")
+    authority.cert_pem.write_to_path("ca.crt")
+    issued.cert_chain_pems[0].write_to_path("tls.crt")
+    issued.private_key_pem.write_to_path("tls.key")
+    plain, secured, ask = "".join(blocks("serving", "sh")).splitlines()
+    plain = plain.replace("s3://models/feed", "./store").replace("0.0.0.0", "127.0.0.1")
+    serve = secured.replace("recogem serve …", plain)
+    ask = ask.replace("//feed:", "//localhost:") + " --cacert ca.crt --retry 5 --retry-connrefused"
+    start = f"{BUILT} --channel prod\necho secret > tokens\n{serve} &"
+    printed = shell(f"{start}\nfor TOKEN in secret other; do {ask}; done")
+    assert re.search(r'"items":\[\{"id":"camping/.*"UNAUTHENTICATED"', printed, re.S), printed
 
 
 def test_the_policies_build_and_the_requests_are_answered(shell, serve, tmp_path):

@@ -9,6 +9,7 @@ mod cutover;
 mod faults;
 mod figures;
 mod limits;
+mod manual;
 mod monitoring;
 mod namespace;
 mod pods;
