@@ -36,16 +36,8 @@ extern "C" __global__ void prefix(Output<FP8_SPAN != 0> out, Matrix queries, con
     keys[t] = ALONE ? Vec{} : steps.step[t].keys.load(source, shared_column);
     values[t] = steps.step[t].values.load(source, shared_column);
   }
-  Vec runs[greater(RUNS, 1)];
-  float run_weights[greater(RUNS, 1)];
-  float peak = -INF;
-  UNROLL
-  for (int run = 0; run < RUNS; ++run) {
-    u64 from = u64(run) * count.all + row;
-    runs[run] = context_output.load(from, column);
-    run_weights[run] = ACTIVATION ? -INF : normalizers[from * HEADS + head];
-    peak = fmaxf(peak, run_weights[run]);
-  }
+  RunResults<!ACTIVATION> runs;
+  float peak = runs.load(context_output, normalizers, count.all, row, head, column, -INF);
 
   float weights[PREFIX];
   UNROLL
@@ -54,12 +46,7 @@ extern "C" __global__ void prefix(Output<FP8_SPAN != 0> out, Matrix queries, con
     if (BIAS) weights[t] = fmaf(bias[head * (2 * PREFIX - 1) + t], LOG2E, weights[t]);
     peak = fmaxf(peak, weights[t]);
   }
-  float total = 0.f;
-  UNROLL
-  for (int run = 0; run < RUNS; ++run) {
-    run_weights[run] = ACTIVATION ? 1.f : exp2_fast(run_weights[run] - peak);
-    total += run_weights[run];
-  }
+  float total = runs.weigh(peak);
   UNROLL
   for (int t = FIRST; t < PREFIX; ++t) {
     weights[t] = ACTIVATION ? pointwise_weight<ACTIVATION>(weights[t]) : exp2_fast(weights[t] - peak);
@@ -67,9 +54,7 @@ extern "C" __global__ void prefix(Output<FP8_SPAN != 0> out, Matrix queries, con
   }
   float inverse = ACTIVATION ? 1.f : reciprocal(total);
   Vec result = vec_of([&](int i) {
-    float sum = 0.f;
-    UNROLL
-    for (int run = 0; run < RUNS; ++run) sum = fmaf(run_weights[run], element(runs[run], i), sum);
+    float sum = runs.sum(i);
     UNROLL
     for (int t = FIRST; t < PREFIX; ++t) sum = fmaf(weights[t], element(values[t], i), sum);
     return sum * inverse;
