@@ -97,7 +97,13 @@ fn a_run_that_is_killed_while_it_writes_leaves_only_whole_parts_and_resumes() {
     let expected = dir.input(&growing_requests());
     for (output, parts) in [("out", "out"), ("out.jsonl", "out.jsonl.parts")] {
         let job = || dir.batch(&format!("--input in.jsonl --output {output} --part-rows 1200"));
-        kill_while_writing(job());
+        // Parts are written side by side, so the second may kill the run before the first is saved.
+        for _ in 0..10 {
+            kill_while_writing(job());
+            if !dir.answers(parts).is_empty() {
+                break;
+            }
+        }
         assert_eq!(dir.answers(parts), expected[..1200]);
         assert!(dir.files(parts).keys().any(|name| name.ends_with(".unfinished")));
         assert!(!dir.at("out.jsonl").exists() && !dir.files(parts).contains_key("_SUCCESS"));
