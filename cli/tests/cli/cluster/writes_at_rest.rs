@@ -1,14 +1,23 @@
 //! Its name sorts last, so no other test waits for its hundred pods to end.
 
-use std::{thread::sleep, time::Duration};
+use std::{env, fs, thread::sleep, time::Duration};
 
 use serde_json::json;
 
 use super::{
     namespace::Namespace,
     pods::proc_file,
-    tools::{apply, eventually, operator, run},
+    tools::{SYSTEM, apply, eventually, operator, run},
 };
+
+/// The operator's lines in the API server's audit log, which has every write, even one that changes
+/// nothing. Kubernetes' own writes are left out: a kubelet may report on a pod at any time.
+fn operator_writes() -> Vec<String> {
+    let cluster = env::var("LOCAL_CLUSTER_DIR").unwrap();
+    let log = fs::read_to_string(format!("{cluster}/state/log/audit.log")).unwrap();
+    let user = format!(r#""username":"system:serviceaccount:{SYSTEM}:recogem-operator""#);
+    log.lines().filter(|line| line.contains(&user)).map(String::from).collect()
+}
 
 #[test]
 #[ignore = "needs the local cluster"]
@@ -34,28 +43,11 @@ fn a_hundred_deployments_at_rest_cause_no_writes() {
         (!run("kubectl get namespaces").contains("Terminating")).then_some(())
     });
 
-    // The API server counts every write, even one that changes nothing.
-    let writes = || -> u64 {
-        let metrics = run("kubectl get --raw /metrics");
-        let has = |line: &str, label: &str, values: &str| {
-            values.split(' ').any(|value| line.contains(&format!(",{label}=\"{value}\"")))
-        };
-        let counted = metrics.lines().filter(|line| {
-            line.starts_with("apiserver_request_total")
-                && has(line, "verb", "POST PUT PATCH APPLY DELETE")
-                && has(
-                    line,
-                    "resource",
-                    "grdeployments deployments services poddisruptionbudgets pods secrets events",
-                )
-        });
-        counted.map(|line| line.rsplit(' ').next().unwrap().parse::<u64>().unwrap()).sum()
-    };
     sleep(Duration::from_secs(15));
-    let before = writes();
+    let before = operator_writes().len();
     sleep(Duration::from_secs(30));
     assert!(before > 400);
-    assert_eq!(writes(), before);
+    assert_eq!(operator_writes()[before..], [""; 0]);
 
     let status = proc_file(&operator(), "operator", "status");
     let peak = status.lines().find(|line| line.starts_with("VmHWM")).unwrap();
