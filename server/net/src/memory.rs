@@ -6,14 +6,18 @@
 //! reservation, so large calls cannot crowd out small ones.
 
 use std::{
-    sync::Arc,
+    sync::{Arc, LazyLock},
     time::{Duration, Instant},
 };
 
 use axum::body::Body;
 use hyper::http::Extensions;
 use parking_lot::Mutex;
-use recogem_runtime::{Error, blocking, memory::AnswerMemory};
+use recogem_runtime::{
+    Error,
+    blocking::{self, OneThread},
+    memory::AnswerMemory,
+};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 use crate::{
@@ -121,7 +125,8 @@ impl Reservation {
         let (body, memory) = (self.0.body.lock().bytes, self.clone());
         let parse = move || parse(&memory);
         if body > HUGE_BODY {
-            blocking::run_on_one_thread(parse).await
+            static THREAD: LazyLock<OneThread> = LazyLock::new(OneThread::default);
+            THREAD.run(parse).await
         } else if body > SMALL_BODY {
             blocking::run(parse).await
         } else {

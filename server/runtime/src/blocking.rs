@@ -12,15 +12,31 @@ pub async fn run<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -
     join(task::spawn_blocking(work)).await
 }
 
-/// For work that allocates much. Malloc keeps freed memory for the thread that allocated it, so on
-/// a pool of threads, each would stay as large as the largest work that it ever ran.
-pub async fn run_on_one_thread<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> T {
-    static THREAD: LazyLock<Runtime> = LazyLock::new(|| {
+/// Runs jobs that allocate much, in turn. Malloc keeps freed memory for the thread that allocated
+/// it, so on a pool of threads, each would stay as large as the largest job that it ever ran.
+pub struct OneThread(Option<Runtime>);
+
+impl OneThread {
+    pub async fn run<T: Send + 'static>(&self, work: impl FnOnce() -> T + Send + 'static) -> T {
+        join(self.0.as_ref().expect("only `drop` takes it").spawn_blocking(work)).await
+    }
+}
+
+impl Default for OneThread {
+    fn default() -> Self {
         let mut one = Builder::new_current_thread();
         one.max_blocking_threads(1).thread_keep_alive(Duration::MAX);
-        one.build().expect("a runtime without drivers needs nothing of the system")
-    });
-    join(THREAD.spawn_blocking(work)).await
+        Self(Some(one.build().expect("a runtime without drivers needs nothing of the system")))
+    }
+}
+
+impl Drop for OneThread {
+    fn drop(&mut self) {
+        // A plain drop would wait for the thread, which async code may not do.
+        if let Some(runtime) = self.0.take() {
+            runtime.shutdown_background();
+        }
+    }
 }
 
 /// Runs `work` on this thread. If it is `long`, another thread takes over this one's tasks meanwhile,

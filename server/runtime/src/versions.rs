@@ -10,9 +10,11 @@ use std::{
 
 use recogem_engine::Error::Device;
 use recogem_version::{Blob, Manifest, Pair, Version};
+use tokio::runtime::Handle;
 
 use crate::{
-    Runtime, StageError, blocking,
+    Runtime, StageError,
+    blocking::{self, OneThread},
     live::{Hold, Route},
     staged::Staged,
     switch::{Switch, SwitchError},
@@ -58,15 +60,26 @@ impl Runtime {
         let freeing = mem::take(&mut *self.0.registry.freeing.lock());
         futures::future::join_all(freeing).await;
         let (runtime, span) = (self.clone(), tracing::Span::current());
-        blocking::run(move || span.in_scope(|| runtime.stage_now(source))).await
+        blocking::run(move || {
+            let thread = runtime.staging_thread(&source);
+            let runtime = runtime.clone();
+            let stage = move || span.in_scope(|| runtime.stage_now(source));
+            // Tokio waits for its own threads when it shuts down, and so for this staging too.
+            Handle::current().block_on(thread.run(stage))
+        })
+        .await
+    }
+
+    /// Reads the version's manifest, which may block.
+    fn staging_thread(&self, source: &Source) -> &OneThread {
+        match source.manifest().is_ok_and(|manifest| self.holds_model(&manifest)) {
+            true => &self.0.registry.staging_catalog,
+            false => &self.0.registry.staging_model,
+        }
     }
 
     fn stage_now(&self, source: Source) -> Result<(), StageError> {
         let (registry, metrics, pair) = (&self.0.registry, &self.0.metrics, source.pair());
-        let _turn = match source.manifest().is_ok_and(|manifest| self.holds_model(&manifest)) {
-            true => registry.staging_catalog.lock(),
-            false => registry.staging_model.lock(),
-        };
         if let Some(why) = self.failure() {
             return Err(StageError::Broken(why));
         }

@@ -97,6 +97,19 @@ pub fn with_items(count: usize) -> Version {
     draft.unwrap().to_version().unwrap()
 }
 
+/// About 20 MB of weights, in matrices so small that they come from malloc's heaps.
+pub fn with_many_weights(name: &str) -> Version {
+    let mut config = lazy(json!([{"name": "seen", "max_len": 4, "fields": [item_field()]}]));
+    for (key, size) in [("d_model", 448), ("ffn_width", 1024), ("layers", 2)] {
+        config[key] = size.into();
+    }
+    config["sid_vocab"] = json!([96, 96]);
+    let checkpoint = checkpoint(name, config, 0.05);
+    let catalog = Listing::from_items((0..96).map(|item| (item.to_string(), [item, 0])));
+    let draft = recogem_build::build(name, &checkpoint, &catalog.unwrap(), &Policy::default());
+    draft.unwrap().to_version().unwrap()
+}
+
 /// Its weights are finite, so only a probe finds that it overflows.
 pub fn overflowing(name: &str) -> Draft {
     draft(name, "", 1e38)
