@@ -12,8 +12,8 @@ use recogem_contract::Parts;
 
 use crate::beams::{Survivor, Tree};
 
-/// Each pass takes up this many times as many of a step's survivors as the one before.
-const WIDENING: usize = 3;
+/// The second pass takes up this many times as many of a step's survivors as the first.
+const WIDENING: usize = 2;
 
 pub struct Frontier {
     /// For each step, the best that it has selected so far, in order, and whether each has been taken up.
