@@ -17,14 +17,13 @@ const COMPARED_ROWS: usize = 128;
 /// See [`BlasGemm::shape`]. The number of rows is first.
 type Shape = [usize; 11];
 
-/// `out = factor · a · wᵀ + bias + residual`. `w` has a row for each padded column of `out`.
+/// `out = a · wᵀ + bias + residual`. `w` has a row for each padded column of `out`.
 ///
 /// In FP8, `a`'s scales are left out, since only Hopper's kernels of the library take one for each row.
 #[derive(Debug, Clone, Copy)]
 pub struct BlasGemm {
     pub a: Operand,
     pub w: Operand,
-    pub factor: f32,
     /// One row of bf16.
     pub bias: Option<Ptr>,
     /// It may be `out`.
@@ -51,7 +50,7 @@ impl BlasGemm {
 
     /// All that the choice of an algorithm depends on.
     pub(crate) fn shape(&self) -> Shape {
-        let Self { a, w: _, bias, residual, out, invariant, batch, factor: _, workspace: _ } = self;
+        let Self { a, w: _, bias, residual, out, invariant, batch, workspace: _ } = self;
         let residual_stride = residual.map_or(0, |r| r.stride);
         [
             a.rows(),
@@ -309,10 +308,10 @@ impl<'a> Problem<'a> {
     }
 
     unsafe fn run(&self, stream: &Stream, algorithm: &Algorithm) -> Result<(), Error> {
-        let (BlasGemm { a, w, factor, residual, out, workspace, batch, .. }, l) =
+        let (BlasGemm { a, w, residual, out, workspace, batch, .. }, l) =
             (self.gemm, &self.layouts);
         // An FP8 weight's scale is stored as its largest magnitude.
-        let factor = if w.fp8().is_some() { factor / Quantized::MAX } else { *factor };
+        let factor = if w.fp8().is_some() { 1.0 / Quantized::MAX } else { 1.0 };
         let factors = [factor, if residual.is_some() { 1.0f32 } else { 0.0 }];
         let [alpha, beta] = factors.each_ref().map(|factor| ptr::from_ref(factor).cast());
         let at = |ptr: Ptr| ptr.0 as *mut c_void;

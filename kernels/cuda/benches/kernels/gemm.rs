@@ -71,7 +71,6 @@ fn shape_line(
     let bare = BlasGemm {
         a,
         w,
-        factor: 1.0,
         bias: None,
         residual: add.then_some(out),
         out,

@@ -64,7 +64,6 @@ impl BatchedExperts {
         let gemm = BlasGemm {
             a: tiled.with_rows(tile),
             w,
-            factor: 1.0,
             bias: None,
             residual: None,
             out: Matrix { rows: tile, width: columns, ..sums },

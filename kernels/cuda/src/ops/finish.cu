@@ -1,5 +1,6 @@
 // The epilogue that cuBLASLt lacks. It scales each row of a GEMM's sums, adds a bias, applies an activation or a gate,
-// and adds a residual. The result is stored in bf16, in FP8 with one scale a row, or both. LANES threads hold a row.
+// and adds a residual. The result is stored in bf16, in FP8 with one scale a row, or both, and with SQUARES so is each
+// row's sum of squares. LANES threads hold a row.
 #include "activation.cuh"
 #include "fp8.cuh"
 #include "norm.cuh"
@@ -19,8 +20,7 @@ DEVICE float reduce_row(float x) {
   return kSum ? sum_lanes<LANES / 32>(x) : max_lanes<LANES / 32>(x);
 }
 
-// The scale that an RMS norm gives a row of the GEMM's input.
-DEVICE float norm_scale(Matrix input, u64 row, float eps) {
+DEVICE float squares_of(Matrix input, u64 row) {
   float squares = 0.f;
   UNROLL
   for (int first = 0; first < INPUT_WIDTH; first += 8 * LANES) {
@@ -28,12 +28,12 @@ DEVICE float norm_scale(Matrix input, u64 row, float eps) {
     Vec x = column < INPUT_WIDTH ? input.load(row, column) : Vec{};
     squares = dot(x, x, squares);
   }
-  return RowNorm::of<greater(INPUT_WIDTH, 1), false>(reduce_row<true, 0>(squares), 0.f, eps).scale;
+  return reduce_row<true, 0>(squares);
 }
 
-extern "C" __global__ void finish(Matrix out, Quantized out_fp8, Matrix sums, const float* scales, Matrix input,
-                                  float input_eps, const bf16* bias, Matrix residual, float eps_of_row,
-                                  RowCount count) {
+extern "C" __global__ void finish(Matrix out, Quantized out_fp8, float* out_squares, Matrix sums, const float* scales,
+                                  Matrix input, const float* input_squares, float eps, const bf16* bias,
+                                  Matrix residual, RowCount count) {
   u32 rows = begin(count);
   u64 row = reversed_thread_index() / LANES;
   if (row >= rows) return;
@@ -46,7 +46,11 @@ extern "C" __global__ void finish(Matrix out, Quantized out_fp8, Matrix sums, co
     for (int part = 0; part <= GATED; ++part)
       if (column(i) < 8 * VECS) parts[i][part] = sums.load(row, (1 + GATED) * column(i) + 8 * part);
   }
-  float factor = INPUT_WIDTH ? norm_scale(input, row, input_eps) : SCALED ? scales[row] : 1.f;
+  float factor = SCALED ? scales[row] : 1.f;
+  if (INPUT_WIDTH) {
+    float squares = INPUT_SQUARES ? input_squares[row] : squares_of(input, row);
+    factor *= RowNorm::of<greater(INPUT_WIDTH, 1), false>(squares, 0.f, eps).scale;
+  }
   Vec x[EACH] = {};
   UNROLL
   for (int i = 0; i < EACH; ++i) {
@@ -64,14 +68,21 @@ extern "C" __global__ void finish(Matrix out, Quantized out_fp8, Matrix sums, co
   UNROLL
   for (int i = 0; i < EACH; ++i)
     if (BF16 && column(i) < 8 * VECS) out.store(row, column(i), x[i]);
+  if (SQUARES) {
+    float squares = 0.f;
+    UNROLL
+    for (int i = 0; i < EACH; ++i) squares = dot(x[i], x[i], squares);
+    squares = reduce_row<true, 1>(squares);
+    if (column(0) == 0) out_squares[row] = squares;
+  }
   if (!FP8) return;
 
-  float size = 0.f;
+  float largest = 0.f;
   UNROLL
-  for (int i = 0; i < EACH; ++i) size = NORMED ? dot(x[i], x[i], size) : magnitude(x[i], size);
-  size = reduce_row<NORMED, 1>(size);
-  // No element exceeds its row's length, so that too is a scale under which nothing saturates.
-  float scale = tight_scale(NORMED ? sqrtf(size + eps_of_row) : size);
+  for (int i = 0; i < EACH; ++i) largest = magnitude(x[i], largest);
+  // Under this scale the row's largest value is exact. In an LLM that is an outlier, whose rounding would add
+  // about a tenth to the scores' error.
+  float scale = tight_scale(reduce_row<false, 2>(largest));
   if (column(0) == 0) out_fp8.scale(0, row) = scale;
   UNROLL
   for (int i = 0; i < EACH; ++i)

@@ -1,6 +1,6 @@
 use super::{Activation, activate::enumerator};
 use crate::{
-    Call, Matrix, Ptr, Quantized,
+    Call, Matrix, Operand, Ptr, Quantized, Squares,
     call::{args, kernel, row_count},
 };
 
@@ -10,14 +10,22 @@ pub fn gated_row(column: usize) -> usize {
     column / 8 * 16 + column % 8
 }
 
+/// An RMS norm of a GEMM's input. Its scale for each row multiplies that row's sums.
+#[derive(Debug, Clone, Copy)]
+pub struct InputNorm {
+    pub input: Operand,
+    /// In one part. Without them, `input` is read again, and must be in bf16.
+    pub squares: Option<Squares>,
+    pub eps: f32,
+}
+
 /// `activation(scales · sums + bias) + residual`, after a [`crate::BlasGemm`].
 #[derive(Debug, Clone, Copy, Default)]
 pub struct Finish {
     pub sums: Matrix,
     /// An f32 for each row.
     pub scales: Option<Ptr>,
-    /// The GEMM's input, and the `eps` of an RMS norm of it, whose scale then multiplies the sums.
-    pub input_norm: Option<(Matrix, f32)>,
+    pub input_norm: Option<InputNorm>,
     /// A row of bf16, laid out like the sums.
     pub bias: Option<Ptr>,
     pub activation: Option<Activation>,
@@ -28,21 +36,17 @@ pub struct Finish {
     pub out: Option<Matrix>,
     /// With one scale for each row.
     pub out_fp8: Option<Quantized>,
-    /// The `eps` of an RMS norm. The values of `out_fp8` then are that norm's result, once they are
-    /// multiplied by [`Finish::normed_scale`] in place of their own scales.
-    pub norm_eps: Option<f32>,
+    /// In one part.
+    pub out_squares: Option<Squares>,
 }
 
 impl Finish {
-    pub fn normed_scale(width: usize) -> f32 {
-        (width as f32).sqrt() / Quantized::MAX
-    }
-
     pub fn call(self) -> Call {
-        let Self {
-            sums, scales, bias, activation, gated, residual, out, out_fp8, norm_eps, ..
-        } = self;
-        let (input, input_eps) = self.input_norm.unzip();
+        let Self { sums, scales, bias, activation, gated, residual, out, out_fp8, .. } = self;
+        let norm = self.input_norm;
+        let (input, eps) = (norm.and_then(|norm| norm.input.bf16()), norm.map(|norm| norm.eps));
+        let [squares, out_squares] = [norm.and_then(|norm| norm.squares), self.out_squares]
+            .map(|squares| squares.map(|squares| squares.ptr));
         let width = out.map(|out| out.width).or(out_fp8.map(|out| out.width)).expect("a result");
         let (vecs, activation) = (width.div_ceil(8), enumerator(activation));
         let lanes = vecs.div_ceil(4).next_power_of_two().clamp(32, 256);
@@ -52,20 +56,33 @@ impl Finish {
             VECS = vecs,
             LANES = lanes,
             SCALED = scales.is_some(),
-            INPUT_WIDTH = input.map_or(0, |input| input.width),
+            INPUT_WIDTH = norm.map_or(0, |norm| norm.input.width()),
+            INPUT_SQUARES = squares.is_some(),
             BIAS = bias.is_some(),
             ACTIVATION = activation.1,
             GATED = gated,
             RESIDUAL = residual.is_some(),
             BF16 = out.is_some(),
             FP8 = out_fp8.is_some(),
-            NORMED = norm_eps.is_some(),
+            SQUARES = out_squares.is_some(),
         );
-        let (eps, count) = (norm_eps.unwrap_or_default() * width as f32, row_count(sums.rows));
+        let count = row_count(sums.rows);
         kernel.expecting([activation]).launch(
             [(sums.rows * lanes).div_ceil(block), 1, 1],
             block,
-            args![out, out_fp8, sums, scales, input, input_eps, bias, residual, eps, count],
+            args![
+                out,
+                out_fp8,
+                out_squares,
+                sums,
+                scales,
+                input,
+                squares,
+                eps,
+                bias,
+                residual,
+                count
+            ],
         )
     }
 }

@@ -29,7 +29,7 @@ pub use beams::{Backpointer, Beams, Filter, Root, Rules};
 pub use blocks::{BlockCopy, CopyBlocks, KeptValue};
 pub use columns::{pick, reduce};
 pub use experts::{Groups, Router, combine};
-pub use finish::{Finish, gated_row};
+pub use finish::{Finish, InputNorm, gated_row};
 pub use gather::{Index, Lookup, gather};
 pub use gemm::{
     Epilogue, Gemm, GemmShape, Grouping, QkvAttention, ResidualNorm, Tiling, permuted_row,

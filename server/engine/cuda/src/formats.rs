@@ -18,8 +18,6 @@ pub struct Format {
     pub squares: bool,
     /// With `squares`, each row's sum too, for a LayerNorm.
     pub sums: bool,
-    /// The bits of the `eps` of an RMS norm that is folded into the FP8 values, for cuBLASLt.
-    pub norm_eps: Option<u32>,
 }
 
 impl Format {
@@ -27,18 +25,17 @@ impl Format {
 
     /// What a GEMM of this precision reads.
     pub const fn operand(fp8: bool) -> Self {
-        Self { bf16: !fp8, fp8, squares: false, sums: false, norm_eps: None }
+        Self { bf16: !fp8, fp8, squares: false, sums: false }
     }
 }
 
 impl BitOrAssign for Format {
-    fn bitor_assign(&mut self, Self { bf16, fp8, squares, sums, norm_eps }: Self) {
+    fn bitor_assign(&mut self, Self { bf16, fp8, squares, sums }: Self) {
         *self = Self {
             bf16: self.bf16 | bf16,
             fp8: self.fp8 | fp8,
             squares: self.squares | squares,
             sums: self.sums | sums,
-            norm_eps: self.norm_eps.or(norm_eps),
         };
     }
 }
@@ -69,9 +66,10 @@ impl Formats {
                     Op::Fused(Fused::FoldedNorm { ref norm, entirely: true }) => {
                         aliases.push((node.out, norm.input));
                         let read = formats[node.out.index()];
-                        let format = match bucket.target.capabilities.wgmma {
+                        // cuBLASLt writes no squares, so in bf16 the norm's reader adds them up.
+                        let format = match bucket.target.capabilities.wgmma || read.fp8 {
                             true => Format { squares: true, sums: norm.centered, ..read },
-                            false => Format { norm_eps: Some(norm.eps.to_bits()), ..read },
+                            false => read,
                         };
                         vec![(Some(norm.input), format)]
                     }

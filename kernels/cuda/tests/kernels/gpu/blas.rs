@@ -1,5 +1,5 @@
 use recogem_kernels_cpu as cpu;
-use recogem_kernels_cuda::{BlasGemm, Call, Matrix, Operand, Quantized, ops::*};
+use recogem_kernels_cuda::{BlasGemm, Call, Matrix, Operand, Quantized, Squares, ops::*};
 
 use super::{
     gemm::linear,
@@ -7,14 +7,13 @@ use super::{
 };
 use crate::rig::{BF16, FP8, Host, Rig};
 
-fn product(rig: &Rig, [a, w]: [Operand; 2], factor: f32, extras: [Option<&Host>; 2]) -> Host {
+fn product(rig: &Rig, [a, w]: [Operand; 2], extras: [Option<&Host>; 2]) -> Host {
     let [bias, residual] = extras.map(|extra| extra.map(|extra| rig.put(extra)));
     let (out, workspace) = (rig.blank(a.rows(), w.rows()), rig.poison(BlasGemm::WORKSPACE));
     let bias = bias.map(|bias| bias.ptr);
     let call = Call::Blas(BlasGemm {
         a,
         w,
-        factor,
         bias,
         residual,
         out,
@@ -36,12 +35,15 @@ fn cublaslt_adds_bias_and_residual() {
         let (x, w) = (rig.random(rows, depth, 1.0), rig.random(columns, depth, 0.05));
         let added = [1, rows].map(|rows| extras.then(|| rig.random(rows, columns, 1.0)));
         let [bias, residual] = added.each_ref().map(Option::as_ref);
-        product(&rig, [&x, &w].map(|of| Operand::Bf16(rig.put(of))), 1.0, [bias, residual])
-            .matches(&linear(&x, &w, bias, residual), BF16, rows);
+        product(&rig, [&x, &w].map(|of| Operand::Bf16(rig.put(of))), [bias, residual]).matches(
+            &linear(&x, &w, bias, residual),
+            BF16,
+            rows,
+        );
     }
 }
 
-/// The input is quantised as the engine does it: with its norm folded in, or with its own scales.
+/// Either kernel that quantises whole rows makes the input, with or without a norm to follow.
 #[test]
 #[ignore = "needs a GPU"]
 fn cublaslt_multiplies_fp8() {
@@ -53,26 +55,34 @@ fn cublaslt_multiplies_fp8() {
         let (operands, extras) = ([a, w].map(Operand::Fp8), [Some(&bias), Some(&residual)]);
         let twin = |x: &Host| linear(x, &rig.get_in(operands[1]), extras[0], extras[1]);
 
-        let (sums, norm_eps) = (rig.put(&x), Some(0.5));
-        rig.run(&[Finish { sums, out_fp8: Some(a), norm_eps, ..Finish::default() }.call()]);
-        rig.check(operands[0], &x, rows);
-        product(&rig, operands, Finish::normed_scale(depth), extras).matches(
-            &twin(&normalized(&x, false)),
-            FP8,
-            rows,
-        );
-
-        rig.run(&[prepare(sums, None, Some(a))]);
-        let finish = Finish {
-            sums: rig.put(&product(&rig, operands, 1.0, [None; 2])),
-            scales: Some(a.scales()),
-            bias: Some(rig.put(&bias).ptr),
-            residual: Some(rig.put(&residual)),
-            out: Some(rig.blank(rows, columns)),
-            ..Finish::default()
-        };
-        rig.run(&[finish.call()]);
-        rig.get(finish.out.unwrap()).matches(&twin(&rig.get_in(operands[0])), BF16, rows);
+        let sums = rig.put(&x);
+        for (finishes, normed) in [(false, false), (false, true), (true, false), (true, true)] {
+            let squares =
+                normed.then(|| Squares { ptr: rig.poison(4 * rows), parts: 1, sums: false });
+            let writer =
+                Finish { sums, out_fp8: Some(a), out_squares: squares, ..Finish::default() };
+            rig.run(&[if finishes { writer.call() } else { prepare(sums, squares, Some(a)) }]);
+            rig.check(operands[0], &x, rows);
+            let finish = Finish {
+                sums: rig.put(&product(&rig, operands, [None; 2])),
+                scales: Some(a.scales()),
+                input_norm: normed.then_some(InputNorm { input: operands[0], squares, eps: 0.5 }),
+                bias: Some(rig.put(&bias).ptr),
+                residual: Some(rig.put(&residual)),
+                out: Some(rig.blank(rows, columns)),
+                ..Finish::default()
+            };
+            rig.run(&[finish.call()]);
+            let (input, tolerance) = match normed {
+                true => (normalized(&x, false), FP8),
+                false => (rig.get_in(operands[0]), BF16),
+            };
+            rig.get(finish.out.unwrap()).matches(
+                &twin(&input),
+                tolerance,
+                (rows, finishes, normed),
+            );
+        }
     }
 }
 
@@ -111,7 +121,11 @@ fn sums_are_scaled_by_the_norm_of_the_gemms_input() {
         let (bias, out) = (rig.random(1, 2 * width, 0.2), rig.blank(33, width));
         let finish = Finish {
             sums: rig.put(&linear(&x, &w, None, None)),
-            input_norm: Some((rig.put(&x), 0.5)),
+            input_norm: Some(InputNorm {
+                input: Operand::Bf16(rig.put(&x)),
+                squares: None,
+                eps: 0.5,
+            }),
             bias: Some(rig.put(&bias).ptr),
             activation: Some(Activation::Silu),
             gated: true,

@@ -203,14 +203,11 @@ impl Emitter<'_> {
             self.push(Class::Other, copy.call());
         }
         let format = self.formats.of(id);
-        if format.fp8 && format.norm_eps.is_some() && value.fp8.is_none() {
-            let finish = ops::Finish { sums: value.matrix(), ..Default::default() };
-            value.fp8 = self.finish_rows(finish, value.matrix().width, format);
-        }
         let (squares, fp8) =
             (format.squares && value.squares.is_none(), format.fp8 && value.fp8.is_none());
         if squares || fp8 {
-            let (squares, fp8) = self.prepared(value.matrix(), Format { squares, fp8, ..format });
+            let Matrix { rows, width, .. } = value.matrix();
+            let (squares, fp8) = self.prepared(rows, width, Format { squares, fp8, ..format });
             let call =
                 ops::prepare(value.matrix(), squares.as_deref().copied(), fp8.as_deref().copied());
             self.push(Class::Other, call);
@@ -289,29 +286,14 @@ impl Emitter<'_> {
         squares.then(|| self.arena.take(bytes, |ptr| Squares { ptr, parts, sums }))
     }
 
-    /// Runs `finish`, which also writes its rows of `width` columns in FP8 if `format` has that.
-    pub fn finish_rows(
-        &mut self,
-        finish: ops::Finish,
-        width: usize,
-        format: Format,
-    ) -> Option<Held<Quantized>> {
-        let fp8 =
-            format.fp8.then(|| self.quantized(finish.sums.rows, width, Quantized::whole(width)));
-        let (out_fp8, norm_eps) = (fp8.as_deref().copied(), format.norm_eps.map(f32::from_bits));
-        self.push(Class::Other, ops::Finish { out_fp8, norm_eps, ..finish }.call());
-        fp8
-    }
-
-    /// Memory for the other formats of a matrix, as a kernel writes them that holds whole rows. Such
-    /// a kernel folds no norm into FP8.
+    /// Memory for the other formats of a matrix, as a kernel writes them that holds whole rows.
     pub fn prepared(
         &self,
-        Matrix { rows, width, .. }: Matrix,
+        rows: usize,
+        width: usize,
         format: Format,
     ) -> (Option<Held<Squares>>, Option<Held<Quantized>>) {
-        let (squares, fp8) =
-            (self.squares(rows, 1, format), format.fp8 && format.norm_eps.is_none());
-        (squares, fp8.then(|| self.quantized(rows, width, Quantized::whole(width))))
+        let squares = self.squares(rows, 1, format);
+        (squares, format.fp8.then(|| self.quantized(rows, width, Quantized::whole(width))))
     }
 }

@@ -30,7 +30,7 @@ pub fn routed(e: &mut Emitter, out: ValueId, experts: &Experts) -> Value {
 
     let residual = experts.residual.map(|residual| e.read_matrix(residual));
     let (format, out) = (e.formats.of(out), e.result(out, residual.as_ref()));
-    let (squares, fp8) = e.prepared(*out, format);
+    let (squares, fp8) = e.prepared(out.rows, out.width, format);
     let combine = ops::combine(
         expert_rows.matrix(),
         residual.as_deref().copied(),

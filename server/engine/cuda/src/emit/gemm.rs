@@ -11,7 +11,9 @@ use crate::{
     formats::Format,
     kernels::{
         BlasGemm, Call, Matrix, Operand, Ptr,
-        ops::{self, BatchedExperts, Epilogue, Finish, GemmShape, Grouping, Groups, Tiling},
+        ops::{
+            self, BatchedExperts, Epilogue, Finish, GemmShape, Grouping, Groups, InputNorm, Tiling,
+        },
     },
 };
 
@@ -178,7 +180,7 @@ impl Gemm<'_> {
         let batched = scratch.as_deref().map(|&scratch| BatchedExperts { scratch, workspace });
         e.push(Class::Gemm, groups.gemm(gated, [a, w], *out, batched, target));
         drop(scratch);
-        let (_, Some(fp8)) = e.prepared(*out, format) else { return out.into() };
+        let (_, Some(fp8)) = e.prepared(out.rows, out.width, format) else { return out.into() };
         // These rows are in the experts' tiles, so the live ones do not come first.
         e.push_on_all_rows(Class::Other, ops::prepare(*out, None, Some(*fp8)));
         Value { fp8: Some(fp8), ..Value::default() }
@@ -199,22 +201,10 @@ impl Gemm<'_> {
             _ => unreachable!("the passes that need the other epilogues ask for wgmma"),
         };
         let (workspace, invariant) = (e.blas_workspace(), e.is_invariant());
-        let normed = input.unscaled && a.fp8().is_some();
-        let factor = if normed { Finish::normed_scale(a.width()) } else { 1.0 };
         let gemm = |bias, residual, out| {
-            Call::Blas(BlasGemm {
-                a,
-                w,
-                factor,
-                bias,
-                residual,
-                out,
-                workspace,
-                invariant,
-                batch: None,
-            })
+            Call::Blas(BlasGemm { a, w, bias, residual, out, workspace, invariant, batch: None })
         };
-        let scales = a.fp8().filter(|_| !input.unscaled).map(|a| a.scales());
+        let scales = a.fp8().map(|a| a.scales());
         if activation.is_none() && scales.is_none() {
             let out = self.result(e, a);
             e.push(Class::Gemm, gemm(bias, residual, *out));
@@ -227,19 +217,25 @@ impl Gemm<'_> {
         let in_place = result.clone().filter(|_| !gated && residual.is_none());
         let sums = in_place.unwrap_or_else(|| e.matrix(a.rows(), w.rows()));
         e.push(Class::Gemm, gemm(None, None, *sums));
-        let norm = input.folded.as_ref().filter(|_| input.unscaled);
+        let input_norm = input.folded.as_ref().filter(|_| input.unscaled).map(|norm| InputNorm {
+            input: a,
+            squares: input.squares.as_deref().copied(),
+            eps: norm.eps,
+        });
+        let (squares, fp8) = e.prepared(a.rows(), self.weight.outputs(e.contract()), format);
         let finish = Finish {
             sums: *sums,
-            input_norm: a.bf16().zip(norm.map(|norm| norm.eps)),
+            input_norm,
             scales,
             bias,
             activation,
             gated,
             residual,
             out,
-            ..Finish::default()
+            out_fp8: fp8.as_deref().copied(),
+            out_squares: squares.as_deref().copied(),
         };
-        let fp8 = e.finish_rows(finish, self.weight.outputs(e.contract()), format);
-        Value { bf16: result, fp8, ..Value::default() }
+        e.push(Class::Other, finish.call());
+        Value { bf16: result, fp8, squares, ..Value::default() }
     }
 }

@@ -74,7 +74,7 @@ fn normalize(
     let input = e.read_matrix(norm.input);
     let out = e.result(id, Some(&input));
     let format = if norm.width == out.width { e.formats.of(id) } else { Format::BF16 };
-    let (squares, fp8) = e.prepared(*out, format);
+    let (squares, fp8) = e.prepared(out.rows, out.width, format);
     let normalize = ops::Normalize {
         input: *input,
         run: norm.width,

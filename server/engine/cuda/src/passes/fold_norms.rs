@@ -7,9 +7,8 @@
 //! the weights times the norm's bias join the GEMM's bias. And it normalises a residual as it adds it,
 //! so a post-norm transformer's layers have no norm kernel either.
 //!
-//! cuBLASLt scales no rows. An RMS norm before its FP8 GEMMs still needs no kernel, since whoever
-//! quantises the input can leave it normalised. In bf16 one before an FFN needs none either: the kernel
-//! that activates the sums scales them first.
+//! cuBLASLt scales no rows, but the kernel that finishes its sums can. That kernel follows every FP8
+//! GEMM, and in bf16 an FFN's first, so an RMS norm before those needs no kernel either.
 
 use std::iter::repeat;
 
@@ -17,7 +16,7 @@ use recogem_engine_stages::{Experts, Ffn, Linear, Norm, Readers, ValueId};
 
 use crate::{
     bucket::Bucket,
-    fused::{Fused, Node, Op, Program},
+    fused::{Fused, Op, Program},
 };
 
 pub fn run(program: &mut Program, bucket: Bucket) {
@@ -29,20 +28,15 @@ pub fn run(program: &mut Program, bucket: Bucket) {
             && readers.all(node.out, |reader| takes(&reader.op, norm, node.out, wgmma));
         let entirely = wgmma
             || match bucket.is_fp8(stage) {
-                true => folds_into_fp8(&readers, norm, node.out),
+                true => {
+                    readers.all(node.out, |reader| matches!(reader.op, Op::Linear(_) | Op::Ffn(_)))
+                }
                 false => readers.all(node.out, |reader| matches!(reader.op, Op::Ffn(_))),
             };
         let folded = || Op::Fused(Fused::FoldedNorm { norm: norm.clone(), entirely });
         folds.then(|| (node.out, Some(folded())))
     }));
     program.rewrite(edits);
-}
-
-/// Whether `value` is read only in FP8, and its input's one FP8 form suits every norm of that input.
-fn folds_into_fp8(readers: &Readers<Fused>, norm: &Norm, value: ValueId) -> bool {
-    let differs = |node: &&Node| matches!(&node.op, Op::Norm(other) if other.eps != norm.eps);
-    readers.all(value, |reader| matches!(reader.op, Op::Linear(_) | Op::Ffn(_)))
-        && !readers.of(norm.input).iter().any(differs)
 }
 
 /// Whether a reader of `value` can take over the norm that makes it.

@@ -117,9 +117,9 @@ fn before_cublaslt_a_norm_folds_into_fp8_unless_something_reads_bf16() {
     let moe = json!({"first_layer": 0, "experts": 5, "top_k": 2, "width": 36, "shared_width": 20});
     let routed = lazy(json!({"layers": 1, "moe": moe}));
     assert_eq!(entire(routed), "blocks.0.cross_norm blocks.0.self_norm");
-    // Two norms of one value cannot both be in its FP8 form.
+    // Norms of one value share its squares, whatever their `eps`.
     let other = json!({"input": "blocks.0.cross_out", "eps": 0.25});
-    assert_eq!(entire(edited(one_layer(), "blocks.0.ffn_norm", other)), "blocks.0.cross_norm");
+    assert_eq!(entire(edited(one_layer(), "blocks.0.ffn_norm", other)), entire(one_layer()));
 }
 
 #[test]
