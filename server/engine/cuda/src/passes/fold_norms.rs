@@ -16,7 +16,7 @@ use recogem_engine_stages::{Experts, Ffn, Linear, Norm, Readers, ValueId};
 
 use crate::{
     bucket::Bucket,
-    fused::{Fused, Op, Program},
+    fused::{Fused, Node, Op, Program},
 };
 
 pub fn run(program: &mut Program, bucket: Bucket) {
@@ -26,13 +26,12 @@ pub fn run(program: &mut Program, bucket: Bucket) {
         let Op::Norm(norm) = &node.op else { return None };
         let folds = norm.width == program.width(node.out)
             && readers.all(node.out, |reader| takes(&reader.op, norm, node.out, wgmma));
-        let entirely = wgmma
-            || match bucket.is_fp8(stage) {
-                true => {
-                    readers.all(node.out, |reader| matches!(reader.op, Op::Linear(_) | Op::Ffn(_)))
-                }
-                false => readers.all(node.out, |reader| matches!(reader.op, Op::Ffn(_))),
-            };
+        let scales_rows = |reader: &Node| match reader.op {
+            Op::Ffn(_) => true,
+            Op::Linear(_) => bucket.is_fp8(stage),
+            _ => false,
+        };
+        let entirely = wgmma || readers.all(node.out, scales_rows);
         let folded = || Op::Fused(Fused::FoldedNorm { norm: norm.clone(), entirely });
         folds.then(|| (node.out, Some(folded())))
     }));
